@@ -34,7 +34,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let remote = to_decode.import(&descriptor.parse()?)?;
     let mut port = prefill.port(16)?;
     let token = port.submit(Write::plan(&source, &remote, &plan).then_signal(ARRIVED))?;
-    let written = port.wait(token, TIMEOUT)?.ok_or("the write is still going on")?.ok()?;
+    let written = port.wait(token, TIMEOUT)?.ok_or("the write is still going on")?.into_result()?;
 
     // Decode sees the signal only after every byte.
     let mut port = decode.port(16)?;

@@ -45,5 +45,5 @@ fn echo(engine: &Engine) -> Result {
 
 fn run(port: &mut Port, operation: impl Operation) -> Result<Completion> {
     let token = port.submit(operation)?;
-    Ok(port.wait(token, TIMEOUT)?.ok_or("the time ran out")?.ok()?)
+    Ok(port.wait(token, TIMEOUT)?.ok_or("the time ran out")?.into_result()?)
 }

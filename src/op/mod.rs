@@ -121,13 +121,13 @@ macro_rules! options {
 
         /// Starts only once the GPU work before this event has finished. Nothing else waits for it
         /// but later sends from the same port to the same peer. It replaces an earlier gate.
-        pub fn after(mut self, event: &'a $crate::Event) -> Self {
+        pub fn after(mut self, event: &'a $crate::gpu::Event) -> Self {
             self.options.after = Some($crate::op::After::Event(event));
             self
         }
 
         /// As [`after`](Self::after), but starts once the trigger has reached `value`.
-        pub fn after_trigger(mut self, trigger: &'a $crate::Trigger, value: u64) -> Self {
+        pub fn after_trigger(mut self, trigger: &'a $crate::gpu::Trigger, value: u64) -> Self {
             self.options.after = Some($crate::op::After::Trigger(trigger, value));
             self
         }
@@ -141,7 +141,7 @@ macro_rules! options {
         }
 
         /// Releases the latch when it ends, well or badly, and with that a stream that waits on it.
-        pub fn release(mut self, latch: &'a $crate::Latch) -> Self {
+        pub fn release(mut self, latch: &'a $crate::gpu::Latch) -> Self {
             self.options.latch = Some(latch);
             self
         }

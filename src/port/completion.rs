@@ -50,7 +50,7 @@ impl Completion {
     ///
     /// Its fault. A buffer then goes back to its pool.
     #[inline]
-    pub fn ok(self) -> Result<Self, Fault> {
+    pub fn into_result(self) -> Result<Self, Fault> {
         self.result.map(|()| self)
     }
 }

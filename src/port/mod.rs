@@ -176,6 +176,21 @@ impl Port {
         Ok(has_ended.then(|| self.slots.collect(token.slot())))
     }
 
+    /// Waits for an operation to end, however long that takes, and collects its completion.
+    ///
+    /// To bound the wait, give the operation a timeout. Then its memory is quiet on return.
+    ///
+    /// # Errors
+    ///
+    /// As for [`poll`](Self::poll), and the operation's fault. A buffer then goes back to its pool.
+    pub fn finish(&mut self, token: Token) -> Result<Completion> {
+        loop {
+            if let Some(completion) = self.wait(token, Duration::MAX)? {
+                return Ok(completion.into_result()?);
+            }
+        }
+    }
+
     /// Waits for any of these operations, and collects the first in the list that has ended.
     ///
     /// `None` means that the time ran out, or that the list is empty.

@@ -79,7 +79,7 @@ fn a_cancelled_receive_loses_no_message(side: &mut Side) {
         let done = side.port.end(receive);
         let received = match done.result {
             Err(Fault::Cancelled) => side.port.run(Receive::new(&into)).value,
-            _ => done.ok().unwrap().value,
+            _ => done.into_result().unwrap().value,
         };
         assert_eq!(received, len(n));
     }
@@ -153,7 +153,7 @@ fn a_stalled_send_can_be_given_up(side: &mut Side) {
     if done.result == Err(Fault::Abandoned) {
         done = side.port.attempt(Receive::new(&into));
     }
-    assert_eq!(done.ok().unwrap().value, 4);
+    assert_eq!(done.into_result().unwrap().value, 4);
     assert_eq!(contents(&into)[..4], *b"last");
     side.port.succeed(last);
 }

@@ -113,7 +113,7 @@ fn a_receive_from_any_peer_spans_pollers() {
                 }
                 continue;
             }
-            let done = done.ok().unwrap();
+            let done = done.into_result().unwrap();
             let from = usize::from(done.peer == Some(over_tcp.id()));
             assert_eq!(done.buf.unwrap().as_slice().unwrap(), next[from].to_le_bytes());
             next[from] += 1;

@@ -252,7 +252,7 @@ impl TestPort {
     /// Waits for an operation that must succeed.
     #[track_caller]
     pub fn succeed(&mut self, token: Token) -> Success {
-        let Completion { value, path, peer, tag, buf, .. } = self.end(token).ok().unwrap();
+        let Completion { value, path, peer, tag, buf, .. } = self.end(token).into_result().unwrap();
         Success { value, path, peer, tag, buf }
     }
 

@@ -104,13 +104,13 @@ impl Side {
     /// The completion of an operation that must succeed.
     #[inline(always)]
     pub fn finish(&mut self, token: Token) -> Outcome<Completion> {
-        Ok(self.wait(token)?.ok()?)
+        Ok(self.wait(token)?.into_result()?)
     }
 
     /// The next completion of any operation, which must be a success.
     #[inline(always)]
     pub fn finish_any(&mut self) -> Outcome<Completion> {
-        Ok(self.port.next(self.patience).ok_or_else(no_answer)?.ok()?)
+        Ok(self.port.next(self.patience).ok_or_else(no_answer)?.into_result()?)
     }
 
     /// Submits an operation, and waits for its success.

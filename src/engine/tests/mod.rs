@@ -185,5 +185,5 @@ fn exchange((ours, to_them): (&Engine, &Peer), (theirs, to_us): (&Engine, &Peer)
 
 fn run(port: &mut Port, operation: impl Operation) -> Result<Option<Path>> {
     let token = port.submit(operation)?;
-    Ok(port.wait(token, LONG)?.expect("the operation ends").ok()?.path)
+    Ok(port.wait(token, LONG)?.expect("the operation ends").into_result()?.path)
 }

@@ -117,7 +117,7 @@ impl Abort {
             let done = side.wait(token)?;
             let seconds = start.elapsed().as_secs_f64();
             let was_interrupted = matches!(done.result, Err(Fault::Revoked | Fault::ShutOut));
-            let path = if was_interrupted { None } else { done.ok()?.path };
+            let path = if was_interrupted { None } else { done.into_result()?.path };
             side.tell(End { seconds, path: path.map(|path| path.to_string()), was_interrupted })?;
         }
         side.agree()

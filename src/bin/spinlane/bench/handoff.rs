@@ -126,7 +126,7 @@ fn wait(port: &mut Port, token: Token) -> Outcome<Completion> {
 #[inline(always)]
 fn perform(port: &mut Port, operation: impl Operation) -> Outcome<Completion> {
     let token = port.submit(operation)?;
-    Ok(wait(port, token)?.ok()?)
+    Ok(wait(port, token)?.into_result()?)
 }
 
 /// The time of a submit, and of a round trip.

@@ -118,7 +118,7 @@ impl Kv {
         // The engine's deadline ends a transfer that makes no progress.
         loop {
             match side.port.poll(token)? {
-                Some(done) => return Ok(done.ok()?),
+                Some(done) => return Ok(done.into_result()?),
                 None => std::hint::spin_loop(),
             }
         }

@@ -84,7 +84,7 @@ impl Latency {
 fn send(side: &mut Side, mail: &mut Mail, phase: &Phase, number: u64) -> Outcome<Option<Token>> {
     let token = mail.send(side, phase, number)?;
     let Some(done) = side.port.poll(token)? else { return Ok(Some(token)) };
-    mail.sent(done.ok()?);
+    mail.sent(done.into_result()?);
     Ok(None)
 }
 

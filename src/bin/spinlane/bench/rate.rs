@@ -85,10 +85,10 @@ impl Rate {
 #[inline(always)]
 fn collect(side: &mut Side, mut take: impl FnMut(Completion) -> Outcome<()>) -> Outcome<()> {
     let before = side.port.in_flight();
-    side.port.drain().try_for_each(|done| take(done.ok()?))?;
+    side.port.drain().try_for_each(|done| take(done.into_result()?))?;
     if side.port.in_flight() == before {
         take(side.finish_any()?)?;
-        side.port.drain().try_for_each(|done| take(done.ok()?))?;
+        side.port.drain().try_for_each(|done| take(done.into_result()?))?;
     }
     Ok(())
 }
