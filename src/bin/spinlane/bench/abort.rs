@@ -141,7 +141,7 @@ fn wait_for_bytes(
     let bytes = &mut [CANARY; 8][..(watched.end - watched.start) as usize];
     while bytes.iter().all(|&byte| byte == CANARY) {
         if let Some(ended) = side.port.wait(ending, LOOK_INTERVAL)? {
-            return Ok(Some(ended.ok()?));
+            return Ok(Some(ended.into_result()?));
         }
         cache.read(watched.start, bytes)?;
     }
