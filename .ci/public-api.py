@@ -51,7 +51,10 @@ def main() -> None:
     items = re.findall(r'<li><a href="([\w/.]+\.html)">([\w:]+)</a>', index)
     if not items:
         raise SystemExit(f"public-api: {folder} lists no items")
-    for link, name in sorted(items, key=lambda item: item[1]):
+    for module in folder.rglob("index.html"):
+        if 'id="reexports"' in module.read_text(encoding="utf-8"):
+            raise SystemExit(f"public-api: {module} gives an item a second public path")
+    for link, name in sorted(items, key=lambda item: ("::" in item[1], item[1])):
         for line in promises((folder / link).read_text(encoding="utf-8")):
             print(f"{name}: {line}")
 

@@ -33,7 +33,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         // Bytes are landing, and the client hangs up. Once the revocation has completed no more
         // can land, whatever prefill does, so the pages go straight to the next request.
         let revocation = decode_port.submit(Revoke::new(&grant))?;
-        decode_port.wait(revocation, TIMEOUT)?.ok_or("the pages are not free yet")?.result?;
+        decode_port.finish(revocation)?;
         let next = vec![request; REQUEST_BYTES];
         pages.write(0, &next)?;
 

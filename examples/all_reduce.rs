@@ -32,13 +32,13 @@ impl Ring {
             vector.slice(offset(chunk)..offset(chunk + 1))
         };
         for step in 0..2 * (ranks - 1) {
-            let mut receive = Receive::new(chunk(step + 1)).from(&self.previous);
+            let mut receive = Receive::new(chunk(step + 1)).from(&self.previous).timeout(TIMEOUT);
             if step < ranks - 1 {
                 receive = receive.reduce(Reduce::Sum, Element::F32);
             }
             let send = Message::new(&self.next, chunk(step));
             for token in [self.port.submit(receive)?, self.port.submit(send)?] {
-                self.port.wait(token, TIMEOUT)?.ok_or("a neighbour is stuck")?.result?;
+                self.port.finish(token)?;
             }
         }
         Ok(())

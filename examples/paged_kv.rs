@@ -34,12 +34,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let remote = to_decode.import(&descriptor.parse()?)?;
     let mut port = prefill.port(16)?;
     let token = port.submit(Write::plan(&source, &remote, &plan).then_signal(ARRIVED))?;
-    let written = port.wait(token, TIMEOUT)?.ok_or("the write is still going on")?.into_result()?;
+    let written = port.finish(token)?;
 
     // Decode sees the signal only after every byte.
     let mut port = decode.port(16)?;
-    let token = port.submit(Signal::wait(ARRIVED, 1))?;
-    port.wait(token, TIMEOUT)?.ok_or("no signal came")?.result?;
+    let token = port.submit(Signal::wait(ARRIVED, 1).timeout(TIMEOUT))?;
+    port.finish(token)?;
     let mut page = [0; PAGE_BYTES as usize];
     for layer in 0..u64::from(LAYERS) {
         let offset = |page: u32| layer * LAYER_BYTES + u64::from(page) * PAGE_BYTES;

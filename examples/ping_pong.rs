@@ -22,7 +22,7 @@ fn main() -> Result {
     let start = Instant::now();
     for round in 0..ROUNDS {
         let ping = u64::from(round).to_le_bytes();
-        drop(run(&mut port, Message::bytes(&peer, &ping))?);
+        run(&mut port, Message::bytes(&peer, &ping))?;
         let pong = run(&mut port, Receive::new(pool.take()?).from(&peer))?.buf;
         assert_eq!(pong.as_ref().and_then(|buf| buf.as_slice()), Some(&ping[..]));
     }
@@ -38,12 +38,12 @@ fn echo(engine: &Engine) -> Result {
     for _ in 0..ROUNDS {
         // The buffer moves into each operation, and comes back in its completion.
         let ping = run(&mut port, Receive::new(pool.take()?).from(&peer))?.buf;
-        drop(run(&mut port, Message::new(&peer, ping.ok_or("no buffer came back")?))?);
+        run(&mut port, Message::new(&peer, ping.ok_or("no buffer came back")?))?;
     }
     Ok(())
 }
 
 fn run(port: &mut Port, operation: impl Operation) -> Result<Completion> {
     let token = port.submit(operation)?;
-    Ok(port.wait(token, TIMEOUT)?.ok_or("the time ran out")?.into_result()?)
+    Ok(port.finish(token)?)
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use spinlane::{Engine, Nic, PeerEvent, Place, Plan, Rejection, Rights, Write, parse_cores};
+use spinlane::{Engine, Nic, PeerEvent, Place, Plan, Rejection, Rights, Write};
 
 const REQUESTS: u32 = 200;
 const PAGES_PER_REQUEST: u32 = 8;
@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut builder = Engine::builder();
     for argument in std::env::args().skip(1) {
         let (selector, cores) = argument.split_once('=').ok_or("write SELECTOR=CORES")?;
-        builder = builder.nic(Nic::select(selector)?.cores(parse_cores(cores)?));
+        let cores = cores.split(',').map(str::parse).collect::<Result<Vec<usize>, _>>()?;
+        builder = builder.nic(Nic::select(selector)?.cores(cores));
     }
     println!("{}", builder.placement()?);
     let engine = builder.start()?;

@@ -54,7 +54,7 @@ pub enum ErrorKind {
     Verbs,
     /// The operating system reported an error.
     Os,
-    /// Made from a [`Rejection`].
+    /// Made from a [`Rejection`]. `Closed` and `Forked` make [`Closed`](Self::Closed) instead.
     Rejected(Rejection),
     /// Made from a [`Fault`].
     Fault(Fault),
@@ -167,6 +167,7 @@ pub enum Fault {
     Denied,
     /// The next message does not fit. It stays queued for the next receive.
     #[error("the buffer is too short for the next message, which needs {needed} bytes")]
+    #[non_exhaustive]
     TooShort {
         /// The message's length.
         needed: u64,
@@ -197,6 +198,7 @@ pub enum Fault {
     ShutOut,
     /// The NIC failed a work request.
     #[error("the NIC failed a work request: {} (vendor error {vendor:#x})", verbs_status(*status))]
+    #[non_exhaustive]
     Verbs {
         /// The completion's `ibv_wc_status`.
         status: u32,
@@ -205,12 +207,14 @@ pub enum Fault {
     },
     /// The CUDA driver failed a copy or a kernel.
     #[error("the CUDA driver reported error {code}")]
+    #[non_exhaustive]
     Gpu {
         /// The `CUresult`.
         code: u32,
     },
     /// A system call on the link failed.
     #[error("the link failed: {}", io::Error::from_raw_os_error(*errno))]
+    #[non_exhaustive]
     Os {
         /// The error number.
         errno: i32,
@@ -246,7 +250,11 @@ fn verbs_status(status: u32) -> &'static str {
 
 impl From<Rejection> for Error {
     fn from(rejection: Rejection) -> Self {
-        Self { kind: ErrorKind::Rejected(rejection), message: rejection.to_string() }
+        let kind = match rejection {
+            Rejection::Closed | Rejection::Forked => ErrorKind::Closed,
+            _ => ErrorKind::Rejected(rejection),
+        };
+        Self { kind, message: rejection.to_string() }
     }
 }
 

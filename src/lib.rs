@@ -6,21 +6,24 @@
 //! such as a [`Write`] of a whole [`Plan`] of pages, and polls the [`Token`] that it gets back.
 //! Once a [`Revoke`] has completed, no byte of its grant can land.
 //!
+//! What most programs need is at the root. The modules add stream order on a [`gpu`], an engine's
+//! [`metrics`], the machine's [`topology`], and a view of the [`config`] in force.
+//!
 //! The README has an example, and `docs/api.md` a tour.
 
 #![deny(unsafe_code)]
 
 #[cfg(feature = "capi")]
 mod capi;
-mod config;
+pub mod config;
 mod control;
 mod driver;
 mod engine;
 mod error;
-mod gpu;
+pub mod gpu;
 mod local;
 mod memory;
-mod metrics;
+pub mod metrics;
 mod op;
 mod peer;
 mod poller;
@@ -33,27 +36,28 @@ mod sys;
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
 #[doc(hidden)]
 pub mod testkit;
-mod topology;
+pub mod topology;
 mod transport;
 mod wire;
 
-pub use config::*;
+pub use config::builder::Builder;
+pub use config::nic::Nic;
+pub use config::settings::{Drive, Idle, Transport};
 pub use driver::request::Path;
-pub use engine::*;
+pub use engine::{Engine, PeerEvent};
 pub use error::{Error, ErrorKind, Fault, Rejection, Result};
-pub use gpu::*;
-pub use local::*;
-pub use memory::*;
-pub use metrics::{Histogram, Metrics, NicMetrics, PeerMetrics, PollerMetrics};
+pub use local::LocalCopy;
+pub use memory::{Buf, Pages, Place, Plan, Pool, Region, Rights, Slice};
 pub use op::{
     Atomic, LocalMemory, Message, Operation, Read, Receive, Revoke, Scatter, Signal, SignalWait,
     Write,
 };
 pub use peer::{Grant, Peer, PeerId, Remote};
 pub use port::{Completion, Port, Rejected, Token};
-pub use reduce::*;
-pub use sys::os::fork::fork_generation;
-pub use topology::*;
+pub use reduce::{Element, Reduce};
+/// For the C interface. Not part of the API.
+#[cfg(feature = "capi")]
+pub(crate) use sys::os::fork::fork_generation;
 pub use wire::descriptor::Descriptor;
 
 #[cfg(doctest)]

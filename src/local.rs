@@ -36,24 +36,24 @@ const MAX_CHECKED_PIECES: usize = 1 << 22;
 ///
 /// ```
 /// # fn swap_in(host: &spinlane::Region, gpu: &spinlane::Region) -> spinlane::Result<()> {
-/// use spinlane::{Local, Plan};
+/// use spinlane::{LocalCopy, Plan};
 ///
-/// Local::copy(host.slice(..4096), gpu.slice(..4096)).run()?;
-/// Local::plan(host, gpu, &Plan::pages(4096, &[7, 2], &[0, 1])?).run()?;
+/// LocalCopy::new(host.slice(..4096), gpu.slice(..4096)).run()?;
+/// LocalCopy::plan(host, gpu, &Plan::pages(4096, &[7, 2], &[0, 1])?).run()?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use = "nothing happens until `run` or `run_on`"]
-pub struct Local<'a> {
+pub struct LocalCopy<'a> {
     source: Slice<'a>,
     destination: Slice<'a>,
     plan: Option<&'a Plan>,
     how: Option<(Reduce, Element)>,
 }
 
-impl<'a> Local<'a> {
+impl<'a> LocalCopy<'a> {
     /// Copies `source` to `destination`, which is as long.
-    pub fn copy(source: impl Into<Slice<'a>>, destination: impl Into<Slice<'a>>) -> Self {
+    pub fn new(source: impl Into<Slice<'a>>, destination: impl Into<Slice<'a>>) -> Self {
         Self { source: source.into(), destination: destination.into(), plan: None, how: None }
     }
 
@@ -64,7 +64,7 @@ impl<'a> Local<'a> {
         destination: impl Into<Slice<'a>>,
         plan: &'a Plan,
     ) -> Self {
-        Self { plan: Some(plan), ..Self::copy(source, destination) }
+        Self { plan: Some(plan), ..Self::new(source, destination) }
     }
 
     /// Combines each element of `source` into the same one of `destination`, which is as long. The
@@ -75,7 +75,7 @@ impl<'a> Local<'a> {
         reduce: Reduce,
         element: Element,
     ) -> Self {
-        Self { how: Some((reduce, element)), ..Self::copy(source, destination) }
+        Self { how: Some((reduce, element)), ..Self::new(source, destination) }
     }
 
     /// Does it, and returns once the CPU and later GPU work see the result. It waits for none of
@@ -165,7 +165,7 @@ fn check_overlap(plan: &Plan, source: u64, destination: u64) -> Result<()> {
     })
 }
 
-/// A [`Local`] that has passed its checks: every piece lies within `memories`.
+/// A [`LocalCopy`] that has passed its checks: every piece lies within `memories`.
 struct Job {
     memories: [Arc<Memory>; 2],
     source: Spot,

@@ -96,9 +96,8 @@ impl Peer {
         if memory.engine != self.party.engine {
             return Err(Rejection::ForeignHandle.into());
         }
-        let rights = rights & Rights::all();
         let (offset, len) = slice.bounds()?;
-        let start = memory.reach(offset, len, rights.intersects(Rights::WRITE | Rights::ATOMIC))?;
+        let start = memory.reach(offset, len, rights.may_change())?;
         if rights.contains(Rights::ATOMIC) && start.place != Place::Host {
             return Err(Rejection::NeedsHostMemory.into());
         }

@@ -51,7 +51,7 @@ fn the_ring_may_have_any_size() {
 fn the_server_takes_a_core_for_its_poller() {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
-    let core = spinlane::parse_cores(allowed.trim()).unwrap()[0];
+    let core = spinlane::config::parse_cores(allowed.trim()).unwrap()[0];
     let printed = run("server_loop", &[&format!("auto={core}")], "auto");
     let poller = ["spinlane-poll0", &core.to_string(), "spin"];
     assert!(printed.lines().any(|line| line.split_whitespace().take(3).eq(poller)), "{printed}");

@@ -14,6 +14,8 @@ const LAYERS: [&[&str]; 6] = [
     &["poller", "control"],
 ];
 const BINDINGS: [&str; 3] = ["bin", "capi", "python"];
+/// The bindings may use their public items, and no others.
+const PUBLIC_MODULES: [&str; 4] = ["config", "gpu", "metrics", "topology"];
 const SYSTEM_CRATES: [&str; 5] = ["libc", "rustix", "rdma_sys", "rdma_mummy_sys", "cudarc"];
 const ASYNC_RUNTIMES: [&str; 8] = [
     "tokio",
@@ -108,9 +110,20 @@ fn without_test_code<'a>(mut rest: &[&'a str]) -> (Vec<&'a str>, Vec<&'a str>) {
     (code, test_modules)
 }
 
-/// The names at the crate root that code uses, in a file `depth` modules below that root.
-fn root_names<'a>(code: &[&'a str], depth: usize) -> Vec<&'a str> {
-    let (mut names, mut module_ends) = (Vec::new(), Vec::new());
+/// The paths in a list in braces, or else the one path that starts here. Each runs on past its end.
+fn branches<'a>(path: &'a [&'a str]) -> Vec<&'a [&'a str]> {
+    let ["{", list @ ..] = path else { return vec![path] };
+    let (mut list, mut found) = (&list[..length_to(list, &[])], Vec::new());
+    while !list.is_empty() {
+        found.push(list);
+        list = &list[length_to(list, &[","])..];
+    }
+    found
+}
+
+/// The paths from the crate root that code uses, in a file `depth` modules below that root.
+fn root_paths<'a>(code: &'a [&'a str], depth: usize) -> Vec<&'a [&'a str]> {
+    let (mut paths, mut module_ends) = (Vec::new(), Vec::new());
     for at in 0..code.len() {
         let rest = &code[at..];
         module_ends.retain(|&end| end > at);
@@ -123,17 +136,9 @@ fn root_names<'a>(code: &[&'a str], depth: usize) -> Vec<&'a str> {
             _ if supers == depth + module_ends.len() => &rest[2 * supers..],
             _ => continue,
         };
-        if let ["{", list @ ..] = path {
-            let mut list = &list[..length_to(list, &[])];
-            while let [name, ..] = list {
-                names.push(*name);
-                list = &list[length_to(list, &[","])..];
-            }
-        } else {
-            names.extend(path.first());
-        }
+        paths.extend(branches(path));
     }
-    names
+    paths
 }
 
 /// What one file does wrong. `module` is its path below the crate root.
@@ -153,9 +158,16 @@ fn offences(module: &[String], source: &str, public: &HashSet<String>) -> Vec<St
         }
     }
     // The binary is a crate of its own, so the compiler holds it to the public API.
-    for name in root_names(&code, module.len()).into_iter().filter(|_| top != "bin") {
-        if BINDINGS.contains(&top) && name != top && !public.contains(name) {
-            found.push(format!("uses crate::{name}, which is not public"));
+    for path in root_paths(&code, module.len()).into_iter().filter(|_| top != "bin") {
+        let name = path[0];
+        let is_public = match path {
+            [_, "::", within @ ..] if PUBLIC_MODULES.contains(&name) => {
+                branches(within).iter().all(|item| public.contains(item[0]))
+            }
+            _ => public.contains(name),
+        };
+        if BINDINGS.contains(&top) && name != top && !is_public {
+            found.push(format!("uses something of crate::{name} that is not public"));
         } else if layer(name) > layer(top) {
             found.push(format!("uses crate::{name}, which lies above {top}"));
         }
@@ -226,6 +238,7 @@ fn the_check_sees_each_kind_of_offence() {
     assert_eq!(count("wire", "#[cfg(test)] mod t { use crate::port; } use crate::peer;"), 1);
     assert_eq!(count("wire", "#[cfg(not(test))] use crate::port;"), 1);
     assert_eq!(count("capi", "use crate::{Engine, memory::Span, Settings};"), 2);
+    assert_eq!(count("capi", "use crate::{gpu::Engine, config::{Engine, Settings}, gpu};"), 2);
     assert_eq!(count("bin::spinlane", "use spinlane::testkit;"), 1);
 }
 

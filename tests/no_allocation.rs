@@ -6,9 +6,10 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use spinlane::gpu::{Latch, Trigger};
 use spinlane::{
-    Atomic, Element, Fault, Latch, Message, Path, Plan, Read, Receive, Reduce, Revoke, Rights,
-    Scatter, Signal, Transport, Trigger, Write,
+    Atomic, Element, Fault, Message, Path, Plan, Read, Receive, Reduce, Revoke, Rights, Scatter,
+    Signal, Transport, Write,
 };
 use support::{Memory, Setup, Side, both};
 

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput};
 use spinlane::{
-    Builder, Element, Engine, Idle, Local, Message, Operation, Place, Plan, Port, Receive, Reduce,
-    Rights, Transport, Write,
+    Builder, Element, Engine, Idle, LocalCopy, Message, Operation, Place, Plan, Port, Receive,
+    Reduce, Rights, Transport, Write,
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -93,9 +93,12 @@ fn reductions(criterion: &mut Criterion) {
         (Reduce::Product, Element::I64),
     ];
     let reductions = kinds.map(|(reduce, element)| {
-        (format!("{reduce} of {element}"), Local::reduce(&source, &destination, reduce, element))
+        (
+            format!("{reduce} of {element}"),
+            LocalCopy::reduce(&source, &destination, reduce, element),
+        )
     });
-    let copy = ("a copy".to_owned(), Local::copy(&source, &destination));
+    let copy = ("a copy".to_owned(), LocalCopy::new(&source, &destination));
     for (name, local) in [copy].into_iter().chain(reductions) {
         group.bench_function(format!("{name}, {BYTES} bytes"), |b| b.iter(|| local.run().unwrap()));
     }
@@ -107,7 +110,7 @@ fn hand_off(criterion: &mut Criterion) {
     let [caller, .., poller] = cores[..] else { panic!("the hand-off needs two cores") };
     let engine = host_only().set("core", &poller.id.to_string()).unwrap().idle(Idle::Spin);
     let engine = engine.start().unwrap();
-    spinlane::pin_current_thread(caller.id).unwrap();
+    spinlane::topology::pin_current_thread(caller.id).unwrap();
     let (myself, region) = (engine.myself().unwrap(), engine.allocate(8, Place::Host).unwrap());
     let grant = myself.grant(&region, Rights::WRITE).unwrap();
     let (remote, mut port) = (myself.import(grant.descriptor()).unwrap(), engine.port(16).unwrap());

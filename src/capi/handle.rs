@@ -7,9 +7,9 @@ use super::failure::{Failure, Outcome, call, failure, invalid};
 use super::port::OpenPort;
 use super::status::*;
 use super::table::{Guard, Miss, Table, tag_of};
+use crate::gpu::{Event, Latch, Trigger};
 use crate::{
-    Buf, Builder, Engine, Event, Grant, Latch, Peer, Plan, Pool, Region, Rejection, Remote,
-    Trigger, fork_generation,
+    Buf, Builder, Engine, Grant, Peer, Plan, Pool, Region, Rejection, Remote, fork_generation,
 };
 
 /// The settings of an engine that has not started. One thread at a time may use it.

@@ -7,7 +7,7 @@ use super::arguments::answer;
 use super::failure::call;
 use super::handle::{get, make, spinlane_event, spinlane_latch, spinlane_trigger};
 use super::status::*;
-use crate::{Event, Latch, Stream, Trigger};
+use crate::gpu::{Event, Latch, Stream, Trigger};
 
 /// Makes the point after all the work that is in the stream now. Here and below, `stream` is a
 /// `CUstream` or `cudaStream_t` of that GPU's primary context, or null for its default stream.

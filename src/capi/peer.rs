@@ -238,7 +238,8 @@ pub extern "C" fn spinlane_peer_grant(
             return Err(invalid(format_args!("{rights:#x} is no set of SPINLANE_RIGHT_*")));
         }
         let given = RIGHTS.iter().filter(|(bit, _)| rights & bit != 0).map(|(_, right)| *right);
-        Ok(peer.grant(slice(&region, offset, len), given.collect())?)
+        Ok(peer
+            .grant(slice(&region, offset, len), given.fold(Rights::NONE, |all, one| all | one))?)
     })
 }
 

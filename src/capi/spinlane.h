@@ -373,8 +373,8 @@ typedef struct spinlane_completion {
 } spinlane_completion;
 
 // A copy or a reduction between two regions of this process, on the host or on a GPU.
-typedef struct spinlane_local {
-    // Set it to `sizeof(spinlane_local)`.
+typedef struct spinlane_local_copy {
+    // Set it to `sizeof(spinlane_local_copy)`.
     uint32_t size;
     // None is defined, so it must be 0.
     uint32_t flags;
@@ -389,7 +389,7 @@ typedef struct spinlane_local {
     // With no plan: a `SPINLANE_REDUCE_*` and a `SPINLANE_ELEMENT_*`, or 0 for both to copy.
     uint32_t reduce;
     uint32_t element;
-} spinlane_local;
+} spinlane_local_copy;
 
 // It succeeded.
 #define SPINLANE_OK 0
@@ -538,7 +538,7 @@ typedef struct spinlane_local {
 // Every path that could carry the operation was forbidden.
 #define SPINLANE_FAULT_PATH_FORBIDDEN -207
 
-// The peer closed the connection, or its process ended.
+// Either side closed the connection, or the peer's process ended.
 #define SPINLANE_FAULT_PEER_CLOSED -208
 
 // The peer sent no heartbeat for the peer timeout.
@@ -905,12 +905,12 @@ spinlane_status spinlane_wait_all(struct spinlane_port *port,
 spinlane_status spinlane_cancel(struct spinlane_port *port, spinlane_token token);
 
 // Does it, and returns once the CPU and later GPU work see the result.
-spinlane_status spinlane_local_run(const struct spinlane_local *local);
+spinlane_status spinlane_local_copy_run(const struct spinlane_local_copy *local);
 
 // Puts it into the stream, and keeps both regions' memory alive until it is done.
-spinlane_status spinlane_local_run_on(const struct spinlane_local *local,
-                                      uint32_t gpu,
-                                      void *stream);
+spinlane_status spinlane_local_copy_run_on(const struct spinlane_local_copy *local,
+                                           uint32_t gpu,
+                                           void *stream);
 
 #ifdef __cplusplus
 } // extern "C"

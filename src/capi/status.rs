@@ -107,7 +107,7 @@ pub const SPINLANE_FAULT_MISALIGNED: spinlane_status = -205;
 pub const SPINLANE_FAULT_ABANDONED: spinlane_status = -206;
 /// Every path that could carry the operation was forbidden.
 pub const SPINLANE_FAULT_PATH_FORBIDDEN: spinlane_status = -207;
-/// The peer closed the connection, or its process ended.
+/// Either side closed the connection, or the peer's process ended.
 pub const SPINLANE_FAULT_PEER_CLOSED: spinlane_status = -208;
 /// The peer sent no heartbeat for the peer timeout.
 pub const SPINLANE_FAULT_PEER_SILENT: spinlane_status = -209;

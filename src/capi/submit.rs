@@ -7,9 +7,10 @@ use super::failure::{Failure, Outcome, invalid};
 use super::handle::{Shared, close, get, misfit, optional};
 use super::memory::{SPINLANE_REST, leased, slice, with_plan};
 use super::op::*;
+use crate::gpu::{Event, Latch, Trigger};
 use crate::{
-    Atomic, Buf, Event, Latch, Message, Plan, Port, Read, Receive, Region, Rejected, Rejection,
-    Remote, Revoke, Scatter, Signal, Slice, Token, Trigger, Write,
+    Atomic, Buf, Message, Plan, Port, Read, Receive, Region, Rejected, Rejection, Remote, Revoke,
+    Scatter, Signal, Slice, Token, Write,
 };
 
 /// An operation that has been checked, and those of its handles that a write can have.

@@ -1,6 +1,7 @@
 //! What a program says about its engine.
 
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -74,7 +75,7 @@ impl Builder {
     }
 
     /// Accepts peers at `host:port`. Beyond loopback this needs a secret, or [`Self::insecure`].
-    pub fn listen(self, address: impl ToString) -> Self {
+    pub fn listen(self, address: impl Display) -> Self {
         self.with("listen", address.to_string())
     }
 

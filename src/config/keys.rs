@@ -260,6 +260,10 @@ fn address(text: &str) -> Parsed<Option<String>> {
 /// Reads a list of transports, in which `word` stands for those in `meaning`.
 fn transports(text: &str, word: &str, meaning: &[Transport]) -> Parsed<Vec<Transport>> {
     use Transport::{Shm, Tcp, Verbs};
+    if text::items(text).any(|item| is(item, "local")) {
+        let cause = "`local` is an engine's connection to itself, which is always there";
+        return Err(format!("{cause}; write shm, verbs or tcp"));
+    }
     let choices = [(word, meaning), ("shm", &[Shm]), ("verbs", &[Verbs]), ("tcp", &[Tcp])];
     let named = text::items(text).map(|item| text::choice(item, &choices));
     let named = named.collect::<Parsed<Vec<_>>>()?.concat();

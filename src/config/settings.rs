@@ -17,7 +17,7 @@ pub enum Transport {
     Verbs,
     /// TCP sockets.
     Tcp,
-    /// An engine's connection to itself.
+    /// An engine's connection to itself. It is always there, and no setting may name it.
     Local,
 }
 

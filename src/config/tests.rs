@@ -14,6 +14,10 @@ fn merge(builder: &Builder, variables: &[(&str, &str)]) -> Result<(Settings, Con
     builder.merge(variables.iter().map(|&(name, value)| (name.into(), value.into())))
 }
 
+fn parse_duration(text: &str) -> Result<Duration> {
+    text::read_as("a duration", text, text::duration)
+}
+
 fn with_file(
     bytes: impl AsRef<[u8]>,
     builder: Builder,
@@ -60,6 +64,14 @@ fn sizes_read_as_people_type_them() {
     }
     for text in ["", "MiB", "-1", "1,024", "4.096", "1.5", "1.2.3k", "4 MiBs", "16777216TiB"] {
         refuses(parse_size(text), &["as a size"]);
+    }
+}
+
+#[test]
+fn the_connection_to_itself_is_no_choice_of_transport() {
+    for choose in [Builder::transport, Builder::forbid] {
+        let builder = choose(Builder::default(), Transport::Local);
+        refuses(merge(&builder, &[]), &["connection to itself", "shm, verbs or tcp"]);
     }
 }
 

@@ -18,26 +18,10 @@ const NANOS_PER_SECOND: u128 = 1_000_000_000;
 /// `KB`, `MB`, `GB` and `TB` are powers of 1000. `KiB` to `TiB`, and the bare letters `K` to `T`,
 /// are powers of 1024.
 ///
-/// ```
-/// assert_eq!(spinlane::parse_size("4 KiB")?, 4096);
-/// assert_eq!(spinlane::parse_size("4kb")?, 4000);
-/// # Ok::<(), spinlane::Error>(())
-/// ```
-///
 /// # Errors
 /// [`ErrorKind::Config`] if the text is no size, or the size does not fit 64 bits.
 pub fn parse_size(text: &str) -> Result<u64> {
     read_as("a size", text, size)
-}
-
-/// Reads a duration, such as `500ms`, `1.5 s` or `1m30s`, in any letter case.
-///
-/// The units are `ns`, `us`, `ms`, `s`, `m`, `h` and `d`. Only zero may go without one.
-///
-/// # Errors
-/// [`ErrorKind::Config`] if the text is no duration.
-pub fn parse_duration(text: &str) -> Result<Duration> {
-    read_as("a duration", text, duration)
 }
 
 /// Reads a list of cores as Linux prints it, such as `2-5,8`. Order and repeats stay.

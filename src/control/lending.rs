@@ -154,7 +154,7 @@ impl Lending {
             LoanMessage::Lend { region, loan } => self.borrow(region, loan)?,
             LoanMessage::Answer { region, is_mapped } => {
                 if self.lent.get(&region.index()) == Some(&region) {
-                    let rights = if is_mapped { Rights::READ } else { Rights::empty() };
+                    let rights = if is_mapped { Rights::READ } else { Rights::NONE };
                     if self.party.lent.get(region).is_some() {
                         return Err(Fault::Protocol);
                     }

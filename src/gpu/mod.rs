@@ -1,7 +1,10 @@
-//! GPU memory, kernels, staging and stream order.
+//! Orders operations with the work in CUDA streams.
 //!
-//! A copier belongs to one driver's thread. Everything else here may be shared between threads, and
-//! leaves the calling thread's CUDA context and any graph capture as they were.
+//! An operation can wait for an [`Event`] or a [`Trigger`], and a [`Stream`] for a [`Latch`]. Any
+//! thread may use them. They leave its CUDA context, and any graph capture, as they were.
+
+// The rest is the engine's GPU memory, kernels and staging. A copier belongs to one driver's
+// thread, and everything else may be shared.
 
 #![allow(unsafe_code)]
 

@@ -43,7 +43,7 @@ impl Event {
     /// # Errors
     ///
     /// Fails if there is no such GPU, or if the stream is being captured. In a graph, use a
-    /// [`Trigger`](crate::Trigger).
+    /// [`Trigger`](super::Trigger).
     pub fn record(stream: Stream) -> Result<Self> {
         let action = format_args!("record an event on GPU {}", stream.ordinal);
         let failed = |code: Code| code.error(action);

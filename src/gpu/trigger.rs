@@ -12,7 +12,7 @@ use crate::sys::cuda::Context;
 
 /// A counter in host memory that starts at 0 and only rises. Clones name the same counter.
 ///
-/// An operation can wait until it has reached a value. Unlike an [`Event`](crate::Event) it works
+/// An operation can wait until it has reached a value. Unlike an [`Event`](super::Event) it works
 /// inside a CUDA graph: capture one [`bump_on`](Self::bump_on) after each layer, and every replay
 /// releases that layer's transfers. It also works on a machine with no GPU.
 #[derive(Clone)]

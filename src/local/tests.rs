@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{DIRECT, Local};
+use super::{DIRECT, LocalCopy};
 use crate::error::{ErrorKind, Rejection, Result};
 use crate::gpu::testkit::{self, Allocator, Graph};
 use crate::gpu::tests::{eventually, gpu, random_bytes};
@@ -60,17 +60,17 @@ fn contents(region: &Region) -> Vec<u8> {
 }
 
 /// Runs a copy, two plans and a reduction, and compares the whole destination after each.
-fn check(source: &Region, destination: &Region, run: impl Fn(Local<'_>) -> Result<()>) {
+fn check(source: &Region, destination: &Region, run: impl Fn(LocalCopy<'_>) -> Result<()>) {
     let (theirs, before) = (random_bytes(BYTES as usize, 1), random_bytes(BYTES as usize, 2));
     source.write(0, &theirs).unwrap();
-    let compare = |local: Local<'_>, model: &dyn Fn(&mut [u8])| {
+    let compare = |local: LocalCopy<'_>, model: &dyn Fn(&mut [u8])| {
         let mut expected = before.clone();
         model(&mut expected);
         destination.write(0, &before).unwrap();
         run(local).unwrap();
         assert!(contents(destination) == expected, "{local:?}");
     };
-    compare(Local::copy(source.slice(3..BYTES - 2), destination.slice(5..)), &|ours| {
+    compare(LocalCopy::new(source.slice(3..BYTES - 2), destination.slice(5..)), &|ours| {
         ours[5..].copy_from_slice(&theirs[3..BYTES as usize - 2]);
     });
     let (forward, backward): (Vec<_>, Vec<_>) = ((0..700).collect(), (0..700).rev().collect());
@@ -78,7 +78,7 @@ fn check(source: &Region, destination: &Region, run: impl Fn(Local<'_>) -> Resul
     let ranges =
         Plan::ranges([(9, 5 << 20, 77), (1, 2, (5 << 20) - 3), (0, 0, 1), (7, 6 << 20, 5)]);
     for plan in [pages.unwrap(), ranges.unwrap()] {
-        compare(Local::plan(source, destination.slice(16..), &plan), &|ours| {
+        compare(LocalCopy::plan(source, destination.slice(16..), &plan), &|ours| {
             for piece in plan.0.batches(DIRECT).flat_map(Batch::pieces) {
                 let [from, to, len] =
                     [piece.source, 16 + piece.destination, piece.len].map(|n| n as usize);
@@ -88,7 +88,7 @@ fn check(source: &Region, destination: &Region, run: impl Fn(Local<'_>) -> Resul
     }
     let (len, how) = (5 << 20, (Reduce::Sum, Element::U64));
     let (from, to) = (source.slice(8..8 + len as u64), destination.slice(..len as u64));
-    compare(Local::reduce(from, to, how.0, how.1), &|ours| {
+    compare(LocalCopy::reduce(from, to, how.0, how.1), &|ours| {
         reference::combine(how, &theirs[8..][..len], &mut ours[..len]);
     });
 }
@@ -102,10 +102,12 @@ fn host_to_host() {
 fn one_region_may_be_both_sides_where_they_share_no_byte() {
     let region = host();
     region.write(0, b"aabbccdd").unwrap();
-    Local::plan(&region, &region, &Plan::pages(2, &[0, 2], &[3, 1]).unwrap()).run().unwrap();
-    Local::copy(region.slice(1..3), region.slice(3..5)).run().unwrap();
-    Local::reduce(region.slice(..1), region.slice(..1), Reduce::Sum, Element::U8).run().unwrap();
-    Local::copy(region.slice(4..4), region.slice(4..4)).run().unwrap();
+    LocalCopy::plan(&region, &region, &Plan::pages(2, &[0, 2], &[3, 1]).unwrap()).run().unwrap();
+    LocalCopy::new(region.slice(1..3), region.slice(3..5)).run().unwrap();
+    LocalCopy::reduce(region.slice(..1), region.slice(..1), Reduce::Sum, Element::U8)
+        .run()
+        .unwrap();
+    LocalCopy::new(region.slice(4..4), region.slice(4..4)).run().unwrap();
     assert_eq!(&contents(&region)[..8], b"\xc2acaccaa");
 }
 
@@ -118,17 +120,21 @@ fn bad_input_is_refused_and_writes_nothing() {
     let chained = Plan::pages(16, &[0, 5], &[5, 9]).unwrap();
     let inside_a_long_piece = Plan::ranges([(0, 200, 100), (10, 50, 1)]).unwrap();
     let endless = Pages::new(1).layers(u32::MAX, 0, 0).plan(&[1; 64], &[0; 64]).unwrap();
-    let sum = |source, destination| Local::reduce(source, destination, Reduce::Sum, Element::F32);
+    let sum =
+        |source, destination| LocalCopy::reduce(source, destination, Reduce::Sum, Element::F32);
     let cases = [
-        (Local::copy(other.slice(..=BYTES), &one), ErrorKind::Rejected(Rejection::LocalRange)),
-        (Local::copy(&other, one.slice(u64::MAX..)), ErrorKind::Rejected(Rejection::LocalRange)),
-        (Local::plan(&other, one.slice(..8), &too_far), ErrorKind::Rejected(Rejection::LocalRange)),
-        (Local::copy(&one, &read_only), ErrorKind::Rejected(Rejection::ReadOnly)),
-        (Local::copy(other.slice(..9), one.slice(..8)), ErrorKind::InvalidInput),
-        (Local::copy(one.slice(..8), one.slice(7..15)), ErrorKind::InvalidInput),
-        (Local::plan(&one, &one, &chained), ErrorKind::InvalidInput),
-        (Local::plan(&one, &one, &inside_a_long_piece), ErrorKind::InvalidInput),
-        (Local::plan(&one, &one, &endless), ErrorKind::Limit),
+        (LocalCopy::new(other.slice(..=BYTES), &one), ErrorKind::Rejected(Rejection::LocalRange)),
+        (LocalCopy::new(&other, one.slice(u64::MAX..)), ErrorKind::Rejected(Rejection::LocalRange)),
+        (
+            LocalCopy::plan(&other, one.slice(..8), &too_far),
+            ErrorKind::Rejected(Rejection::LocalRange),
+        ),
+        (LocalCopy::new(&one, &read_only), ErrorKind::Rejected(Rejection::ReadOnly)),
+        (LocalCopy::new(other.slice(..9), one.slice(..8)), ErrorKind::InvalidInput),
+        (LocalCopy::new(one.slice(..8), one.slice(7..15)), ErrorKind::InvalidInput),
+        (LocalCopy::plan(&one, &one, &chained), ErrorKind::InvalidInput),
+        (LocalCopy::plan(&one, &one, &inside_a_long_piece), ErrorKind::InvalidInput),
+        (LocalCopy::plan(&one, &one, &endless), ErrorKind::Limit),
         (sum(one.slice(..8), one.slice(4..12)), ErrorKind::InvalidInput),
         (sum(other.slice(..6), one.slice(..6)), ErrorKind::Rejected(Rejection::Misaligned)),
         (sum(other.slice(2..6), one.slice(..4)), ErrorKind::Rejected(Rejection::Misaligned)),
@@ -174,8 +180,8 @@ fn a_stream_orders_the_call_and_keeps_its_memory_on_gpu() {
     latch.hold(stream).unwrap();
     // SAFETY: The memory is this test's, for good.
     unsafe { testkit::fill_late(stream, first.as_ptr() as u64, BYTES, 7, Duration::ZERO) }.unwrap();
-    Local::copy(&first, &between).run_on(stream).unwrap();
-    Local::copy(&between, &last).run_on(stream).unwrap();
+    LocalCopy::new(&first, &between).run_on(stream).unwrap();
+    LocalCopy::new(&between, &last).run_on(stream).unwrap();
     drop(between);
     std::thread::sleep(Duration::from_millis(30));
     assert_eq!(Arc::strong_count(&owner), 2);
@@ -184,6 +190,6 @@ fn a_stream_orders_the_call_and_keeps_its_memory_on_gpu() {
     assert!(contents(&last).iter().all(|&byte| byte == 7));
     eventually(|| Arc::strong_count(&owner) == 1);
 
-    let captured = Graph::capture(stream, || Local::copy(&first, &last).run_on(stream));
+    let captured = Graph::capture(stream, || LocalCopy::new(&first, &last).run_on(stream));
     assert_eq!(captured.unwrap_err().kind(), ErrorKind::Unsupported);
 }

@@ -7,13 +7,14 @@ pub(crate) mod ledger;
 pub(crate) mod plan;
 pub(crate) mod pool;
 pub(crate) mod region;
+mod rights;
 pub(crate) mod span;
 pub(crate) mod window;
 
 pub use plan::{Pages, Plan};
 pub use pool::{Buf, Pool};
 pub use region::{Region, Slice};
-pub use window::Rights;
+pub use rights::Rights;
 
 /// GPU ordinals are below this.
 pub(crate) const MAX_GPUS: usize = 16;

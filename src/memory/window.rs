@@ -1,21 +1,8 @@
 //! Windows: ranges of memory that a driver may touch for a peer, looked up by id with no lock.
 
-use super::Place;
 use super::id::Id;
+use super::{Place, Rights};
 use crate::sync::table::Table;
-
-bitflags::bitflags! {
-    /// What a grant lets its peer do.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    pub struct Rights: u8 {
-        /// Read the memory.
-        const READ = 1;
-        /// Write the memory.
-        const WRITE = 2;
-        /// Add to, and compare and swap, its aligned 64-bit words. Host memory only.
-        const ATOMIC = 4;
-    }
-}
 
 /// An address and the kind of memory behind it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +28,7 @@ pub(crate) struct Window {
 impl Window {
     /// Says that the question was asked and the answer is no.
     pub const REFUSED: Self =
-        Self { start: Spot { address: 0, place: Place::Host }, len: 0, rights: Rights::empty() };
+        Self { start: Spot { address: 0, place: Place::Host }, len: 0, rights: Rights::NONE };
 
     /// Where `offset` lies, if `rights` are held and `reach` bytes from there are inside.
     pub fn admit(&self, rights: Rights, offset: u64, reach: u64) -> Option<Spot> {
@@ -83,7 +70,7 @@ impl Windows {
             0 => Place::Host,
             gpu => Place::Gpu(gpu as u32 - 1),
         };
-        let rights = Rights::from_bits_retain(kind as u8);
+        let rights = Rights::from_bits_truncate(kind as u8);
         Some(Window { start: Spot { address, place }, len, rights })
     }
 }

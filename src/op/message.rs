@@ -30,7 +30,7 @@ enum Body<'a> {
 
 impl<'a> Message<'a> {
     /// The longest message that is copied at submission.
-    pub const MAX_COPIED_BYTES: usize = crate::wire::frame::MAX_WHOLE_BYTES;
+    pub const MAX_COPIED_BYTES: usize = 1024;
 
     /// A message from registered memory, on the host or on a GPU.
     #[inline]
@@ -46,6 +46,8 @@ impl<'a> Message<'a> {
 
     options!(gated);
 }
+
+const _: () = assert!(Message::MAX_COPIED_BYTES == crate::wire::frame::MAX_WHOLE_BYTES);
 
 impl Operation for Message<'_> {}
 

@@ -17,7 +17,7 @@ use crate::driver::ports::PortShared;
 use crate::error::{Error, Fault, Result};
 use crate::sync::lock;
 use crate::sys::os::{clock, fork, futex};
-use crate::topology::{PollerChoice, pin};
+use crate::topology::{PollerChoice, pin_current_thread};
 
 /// The most passes that the control thread makes for an inline engine that has no port.
 const TENDING_PASSES: usize = 64;
@@ -74,7 +74,7 @@ impl Pollers {
         let (report, pinned) = mpsc::channel();
         let (pollers, core) = (Arc::clone(self), choice.core);
         let thread = thread::Builder::new().name(choice.name.clone()).spawn(move || {
-            report.send(core.map_or(Ok(()), pin)).ok();
+            report.send(core.map_or(Ok(()), pin_current_thread)).ok();
             pollers.run(stepper);
         });
         lock(&self.threads).push(thread.map_err(|cause| Error::os("start a poller", cause))?);

@@ -23,7 +23,6 @@ impl Token {
 /// local memory, unless the fault is [`Fault::Leaked`].
 #[derive(Debug)]
 #[non_exhaustive]
-#[must_use = "the operation may have failed"]
 pub struct Completion {
     /// The operation's token.
     pub token: Token,

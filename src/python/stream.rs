@@ -5,7 +5,7 @@
 use pyo3::prelude::*;
 
 use super::patience::Seconds;
-use crate::Stream;
+use crate::gpu::Stream;
 
 /// Runs a call that names one of the caller's streams. CUDA may block it, so the GIL is let go.
 fn on_stream<T: Send>(
@@ -22,13 +22,13 @@ fn on_stream<T: Send>(
 ///
 /// An operation with after=event starts only once the GPU has passed that point.
 #[pyclass(module = "spinlane", frozen)]
-pub struct Event(pub(super) crate::Event);
+pub struct Event(pub(super) crate::gpu::Event);
 
 #[pymethods]
 impl Event {
     #[new]
     fn new(stream: &Bound<'_, PyAny>) -> PyResult<Self> {
-        on_stream(stream, crate::Event::record).map(Self)
+        on_stream(stream, crate::gpu::Event::record).map(Self)
     }
 }
 
@@ -36,13 +36,13 @@ impl Event {
 ///
 /// Unlike an Event it works inside a CUDA graph, and with no GPU.
 #[pyclass(module = "spinlane", frozen)]
-pub struct Trigger(pub(super) crate::Trigger);
+pub struct Trigger(pub(super) crate::gpu::Trigger);
 
 #[pymethods]
 impl Trigger {
     #[new]
     fn new() -> Self {
-        Self(crate::Trigger::new())
+        Self(crate::gpu::Trigger::new())
     }
 
     /// Adds 1: now, or once the work that is in `stream` has finished. If the stream is being
@@ -68,16 +68,16 @@ impl Trigger {
 /// Each operation with release=latch releases it once as it ends, well or badly, and the nth hold
 /// ends at the nth release. A hold gives up after `timeout` seconds, by default 60.
 #[pyclass(module = "spinlane", frozen)]
-pub struct Latch(pub(super) crate::Latch);
+pub struct Latch(pub(super) crate::gpu::Latch);
 
 #[pymethods]
 impl Latch {
     #[new]
     #[pyo3(signature = (timeout = None))]
     fn new(timeout: Option<Seconds>) -> Self {
-        Self(
-            timeout.map_or_else(crate::Latch::new, |timeout| crate::Latch::with_timeout(timeout.0)),
-        )
+        Self(timeout.map_or_else(crate::gpu::Latch::new, |timeout| {
+            crate::gpu::Latch::with_timeout(timeout.0)
+        }))
     }
 
     /// Makes the work that enters `stream` after this call wait for one more release.

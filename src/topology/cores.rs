@@ -22,11 +22,6 @@ static BEFORE_PINNING: OnceLock<Vec<usize>> = OnceLock::new();
 /// # Errors
 /// [`ErrorKind::CoreNotAllowed`] if the process may not run on this core.
 pub fn pin_current_thread(core: usize) -> Result<()> {
-    pin(core)
-}
-
-/// Pins the calling thread.
-pub(crate) fn pin(core: usize) -> Result<()> {
     let allowed = allowed_cores();
     let action = "pin a thread";
     check(action, core, &allowed)?;

@@ -16,7 +16,7 @@ use crate::sys::verbs::{self, NicInfo};
 /// The NICs, GPUs and cores that this process can use. It prints as a GPU-by-NIC distance table.
 ///
 /// ```
-/// let topology = spinlane::Topology::discover();
+/// let topology = spinlane::topology::Topology::discover();
 /// for port in topology.select(&spinlane::Nic::select("auto")?)? {
 ///     println!("{port}");
 /// }

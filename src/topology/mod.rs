@@ -1,5 +1,8 @@
 //! What this machine has, how close its parts are to each other, and where an engine polls.
 //!
+//! [`Topology::discover`] looks at the machine, and [`Builder::placement`](crate::Builder::placement)
+//! says what an engine would take of it. A *port* here is a NIC's connector.
+//!
 //! Everything here is cold, and is plain data owned by its caller.
 
 mod claim;
@@ -12,16 +15,16 @@ mod select;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 
+pub(crate) use cores::allowed_cores;
 pub use cores::pin_current_thread;
-pub(crate) use cores::{allowed_cores, pin};
 pub(crate) use layout::{Layout, NicChoice, PollerChoice, layout};
 pub use machine::{GpuDevice, NicDevice, NumaNode, Topology};
 pub use pci::Distance;
 pub use placement::{Placement, PollerPlacement};
 pub use select::NicPort;
 
-pub use crate::sys::cuda::{GpuInfo, WriteOrdering};
-pub use crate::sys::verbs::{GidInfo, GidKind, LinkLayer, NicInfo, NicLimits, PortInfo, PortState};
+pub use crate::sys::cuda::GpuInfo;
+pub use crate::sys::verbs::{GidInfo, GidKind, LinkLayer, NicInfo, PortInfo, PortState};
 
 /// The trimmed text of a file in sysfs or procfs, if it can be read.
 fn read(file: impl AsRef<std::path::Path>) -> Option<String> {

@@ -43,7 +43,7 @@ impl Builder {
     /// Only a `gpu:` selector makes this initialise CUDA.
     ///
     /// # Errors
-    /// Those of [`Builder::configuration`] and [`Topology::select`](crate::Topology::select);
+    /// Those of [`Builder::configuration`] and [`Topology::select`](crate::topology::Topology::select);
     /// [`ErrorKind::CoreNotAllowed`](crate::ErrorKind::CoreNotAllowed) for a core that this process
     /// may not run on; [`ErrorKind::NoDevice`](crate::ErrorKind::NoDevice) if verbs is the only
     /// transport and no NIC is usable.

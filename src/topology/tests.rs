@@ -9,6 +9,7 @@ use super::claim::Claims;
 use super::*;
 use crate::config::{Builder, Drive, Idle, Nic, Transport};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::cuda::WriteOrdering;
 
 /// A sysfs and procfs tree, and the devices that the drivers report.
 struct Model {
@@ -100,8 +101,8 @@ impl Model {
             uuid: String::new(),
             memory_bytes: 80 << 30,
             dma_buf: true,
-            gpu_direct: true,
-            write_ordering: WriteOrdering::default(),
+            gpudirect: true,
+            write_ordering: WriteOrdering::None,
         });
     }
 

@@ -84,7 +84,7 @@ static void all_refuse(void *h, spinlane_status status, const char *words) {
     NO(wait_any(h, NULL, 0, 0, NULL));
     NO(wait_all(h, NULL, 0, 0));
     NO(cancel(h, 1));
-    NO(local_run(&(spinlane_local){.size = sizeof(spinlane_local), .source = h}));
+    NO(local_copy_run(&(spinlane_local_copy){.size = sizeof(spinlane_local_copy), .source = h}));
     NO(close(h));
     NO(submit(a.port, OP(.kind = SPINLANE_OP_SEND, .peer = h), &token));
     NO(submit(a.port, OP(.kind = SPINLANE_OP_RECEIVE, .region = h), &token));

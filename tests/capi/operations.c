@@ -155,20 +155,20 @@ static void gates_and_waits(void) {
 
 static void local(void) {
     spinlane_plan *plan;
-    spinlane_local job = {.size = sizeof job, .source = a.region, .source_offset = 1,
+    spinlane_local_copy job = {.size = sizeof job, .source = a.region, .source_offset = 1,
                           .destination = a.region, .destination_offset = 100, .len = 2};
     fill();
-    OK(spinlane_local_run(&job));
+    OK(spinlane_local_copy_run(&job));
     job.reduce = SPINLANE_REDUCE_SUM;
     job.element = SPINLANE_ELEMENT_U8;
-    OK(spinlane_local_run(&job));
+    OK(spinlane_local_copy_run(&job));
     ASSERT(a.bytes[100] == 4 && a.bytes[101] == 6 && a.bytes[102] == 103);
     OK(spinlane_plan_ranges(&(spinlane_range){8, 2, 1}, 1, &plan));
     job.plan = plan;
-    FAILS(spinlane_local_run(&job), SPINLANE_ERR_INVALID_INPUT, "no plan");
+    FAILS(spinlane_local_copy_run(&job), SPINLANE_ERR_INVALID_INPUT, "no plan");
     job.len = job.reduce = job.element = 0;
-    FAILS(spinlane_local_run_on(&job, 999, NULL), SPINLANE_ERR_NO_DEVICE, "GPU 999");
-    OK(spinlane_local_run(&job));
+    FAILS(spinlane_local_copy_run_on(&job, 999, NULL), SPINLANE_ERR_NO_DEVICE, "GPU 999");
+    OK(spinlane_local_copy_run(&job));
     ASSERT(a.bytes[102] == 10);
     OK(spinlane_close(plan));
 }

@@ -2,9 +2,10 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use spinlane::gpu::Trigger;
 use spinlane::{
     Atomic, Descriptor, Drive, Element, Engine, ErrorKind, Message, Nic, Operation, Place, Plan,
-    Read, Receive, Reduce, Rejection, Rights, Scatter, Signal, Transport, Trigger, Write,
+    Read, Receive, Reduce, Rejection, Rights, Scatter, Signal, Transport, Write,
 };
 
 use crate::suite::assert_holds;
@@ -70,7 +71,7 @@ fn operations_that_make_no_sense_are_rejected(side: &mut Side) {
     // SAFETY: A static lives for ever, and nothing writes it.
     let constant = unsafe { side.engine.register_read_only(CONSTANT.as_ptr(), 8, ()) }.unwrap();
     let (local, pool) = (side.region(64), side.pool(1, 8));
-    let _grant = side.lend(&local, Rights::all());
+    let _grant = side.lend(&local, Rights::READ | Rights::WRITE | Rights::ATOMIC);
     let remote = side.borrow();
     let (port, peer) = (&mut side.port, &side.peer);
     assert_rejected(port, Message::bytes(peer, &[0; 1025]), TooLong);
@@ -101,7 +102,8 @@ fn tokens_and_handles_belong_to_their_makers(side: &mut Side) {
     let engine = other.builder(0).start().unwrap();
     let (mut their_port, their_peer) = (TestPort::open(&engine, &other), engine.myself().unwrap());
     let their_region = engine.allocate(8, Place::Host).unwrap();
-    let their_grant = their_peer.grant(&their_region, Rights::all()).unwrap();
+    let their_grant =
+        their_peer.grant(&their_region, Rights::READ | Rights::WRITE | Rights::ATOMIC).unwrap();
     let their_remote = their_peer.import(their_grant.descriptor()).unwrap();
     let (local, port) = (side.region(8), &mut side.port);
     assert_rejected(port, Message::bytes(&their_peer, b""), ForeignHandle);

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use spinlane::{
-    Atomic, Fault, Message, Read, Receive, Revoke, Rights, Scatter, Signal, Trigger, Write,
-};
+use spinlane::gpu::Trigger;
+use spinlane::{Atomic, Fault, Message, Read, Receive, Revoke, Rights, Scatter, Signal, Write};
 
 use crate::suite::{assert_holds, large, next_message, say, write_once_linked};
 use crate::support::{A_WHILE, Side, contents, verify};
@@ -30,7 +29,7 @@ fn whatever_waits_can_time_out(side: &mut Side) {
 
 fn end_each_kind(side: &mut Side, fault: Fault, timeout: Duration) {
     let (memory, pool, never) = (side.guarded(64), side.pool(1, 8), Trigger::new());
-    let _grant = side.lend(&memory, Rights::all());
+    let _grant = side.lend(&memory, Rights::READ | Rights::WRITE | Rights::ATOMIC);
     let (remote, zeros) = (side.borrow(), side.region(64));
     let (port, peer) = (&mut side.port, &side.peer);
     let write = || Write::new(&zeros, &remote).after_trigger(&never, 1).timeout(timeout);
@@ -160,7 +159,7 @@ fn a_stalled_send_can_be_given_up(side: &mut Side) {
 
 fn timeouts_need_no_help_from_a_frozen_peer(side: &mut Side) {
     let memory = side.region(4096);
-    let grant = side.lend(&memory, Rights::all());
+    let grant = side.lend(&memory, Rights::READ | Rights::WRITE | Rights::ATOMIC);
     let remote = side.borrow();
     side.barrier();
     if side.is_first() {

@@ -1,6 +1,7 @@
 //! Triggers and latches, as a host without a GPU uses them.
 
-use spinlane::{Atomic, Fault, Latch, Message, Read, Receive, Rights, Signal, Trigger, Write};
+use spinlane::gpu::{Latch, Trigger};
+use spinlane::{Atomic, Fault, Message, Read, Receive, Rights, Signal, Write};
 
 use crate::suite::{assert_holds, next_message, say};
 use crate::support::{A_WHILE, Side, contents, fill, verify};

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use spinlane::gpu::Trigger;
 use spinlane::{
-    ErrorKind, Fault, Message, Read, Receive, Region, Rejection, Rights, Signal, Trigger, Write,
+    ErrorKind, Fault, Message, Read, Receive, Region, Rejection, Rights, Signal, Write,
 };
 
 use crate::suite::{next_message, say};

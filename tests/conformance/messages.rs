@@ -1,6 +1,6 @@
 //! Sends and receives.
 
-use spinlane::{Element, Fault, Local, Message, Receive, Reduce, Rejection, Transport};
+use spinlane::{Element, Fault, LocalCopy, Message, Receive, Reduce, Rejection, Transport};
 
 use crate::suite::{assert_holds, large, next_message, say};
 use crate::support::{A_WHILE, Memory, Side, assert_same, contents, pattern};
@@ -145,7 +145,10 @@ fn a_short_buffer_faults_and_the_message_stays(side: &mut Side) {
         let send = side.port.start(Message::new(&side.peer, source.slice(..needed)));
         for _ in 0..2 {
             let done = side.port.attempt(Receive::new(destination.slice(1..needed)));
-            assert_eq!(done.result, Err(Fault::TooShort { needed }));
+            let Err(Fault::TooShort { needed: reported, .. }) = done.result else {
+                panic!("{done:?}")
+            };
+            assert_eq!(reported, needed);
             assert_eq!(done.peer, Some(side.peer.id()));
         }
         assert_holds(&destination, []);
@@ -194,7 +197,9 @@ fn a_receive_reduces_as_it_arrives(side: &mut Side) {
     for ((how, of), len) in jobs {
         tokens.push(side.port.start(Message::new(&side.peer, source.slice(1..=len))));
         tokens.push(side.port.start(Receive::new(sum.slice(at..at + len)).reduce(how, of)));
-        Local::reduce(theirs.slice(..len), expected.slice(at..at + len), how, of).run().unwrap();
+        LocalCopy::reduce(theirs.slice(..len), expected.slice(at..at + len), how, of)
+            .run()
+            .unwrap();
         at = (at + len + 8).next_multiple_of(8);
     }
     side.port.succeed_all(tokens);

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use spinlane::config::parse_cores;
 use spinlane::{
     Drive, Engine, Fault, Idle, Message, Nic, Read, Receive, Rejection, Rights, Signal, Transport,
-    Write, parse_cores,
+    Write,
 };
 
 use crate::suite::next_message;

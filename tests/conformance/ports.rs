@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use spinlane::{Drive, ErrorKind, Message, Receive, Rights, Signal, Trigger, Write};
+use spinlane::gpu::Trigger;
+use spinlane::{Drive, ErrorKind, Fault, Message, Receive, Rejection, Rights, Signal, Write};
 
 use crate::support::{A_WHILE, PATIENCE, Side, TestPort, verify};
 
 suite! {
     on_engine_memory: [
         each_way_to_wait_collects_once,
+        finishing_turns_a_fault_into_an_error,
         threads_have_a_port_each,
         a_port_moves_to_another_thread,
     ],
@@ -41,6 +43,27 @@ fn each_way_to_wait_collects_once(side: &mut Side) {
     triggers[3].bump();
     side.until("polling alone ends it", |side| side.port.poll(tokens[3]).unwrap().is_some());
     side.port.run(Signal::wait(0, 6));
+}
+
+fn finishing_turns_a_fault_into_an_error(side: &mut Side) {
+    let pool = side.pool(1, 8);
+    let port = &mut side.port;
+    let unanswered = port.start(Receive::new(pool.take().unwrap()).timeout(A_WHILE));
+    assert_eq!(port.finish(unanswered).unwrap_err().kind(), ErrorKind::Fault(Fault::TimedOut));
+    assert_eq!((pool.available(), port.in_flight()), (1, 0));
+    side.barrier();
+
+    let (port, peer) = (&mut side.port, &side.peer);
+    let sent = port.start(Message::bytes(peer, b"hello"));
+    let received = port.start(Receive::new(pool.take().unwrap()).tag(7));
+    let done = port.finish(received).unwrap();
+    assert_eq!((done.token, done.tag, done.value), (received, 7, 5));
+    assert_eq!(done.buf.unwrap().as_slice(), Some(&b"hello"[..]));
+    port.finish(sent).unwrap();
+    for collected in [unanswered, sent, received] {
+        let stale = port.finish(collected).unwrap_err();
+        assert_eq!(stale.kind(), ErrorKind::Rejected(Rejection::StaleToken));
+    }
 }
 
 /// Each thread numbers its messages, and they arrive in that order.

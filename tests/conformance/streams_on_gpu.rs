@@ -3,10 +3,11 @@
 use std::process::Command;
 use std::time::Duration;
 
+use spinlane::gpu::{Event, Latch, Stream, Trigger};
 use spinlane::testkit::{self, Graph};
 use spinlane::{
-    Drive, ErrorKind, Event, Fault, Latch, Message, Pages, Read, Receive, Region, Rights, Signal,
-    Slice, Stream, Transport, Trigger, Write,
+    Drive, ErrorKind, Fault, Message, Pages, Read, Receive, Region, Rights, Signal, Slice,
+    Transport, Write,
 };
 
 use crate::suite::{Case, run};

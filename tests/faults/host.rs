@@ -92,7 +92,7 @@ fn use_and_drop(side: &mut Side, load: &Load, target: &Target, (pool, buf): (&Po
         target.region.write(0, b"from the fork").err(),
         target.region.read(0, &mut [0]).err(),
     ];
-    let expected = Some(ErrorKind::Rejected(Rejection::Forked));
+    let expected = Some(ErrorKind::Closed);
     assert_eq!(forked.map(|error| error.map(|error| error.kind())), [expected; 3]);
 
     // SAFETY: The fork exits without using or dropping the originals.

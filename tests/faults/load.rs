@@ -155,7 +155,7 @@ impl Target {
 
     pub fn offer(side: &mut Side) -> Self {
         let region = side.guarded(BYTES);
-        let grant = side.lend(&region, Rights::all());
+        let grant = side.lend(&region, Rights::READ | Rights::WRITE | Rights::ATOMIC);
         Self { region, grant }
     }
 

@@ -100,7 +100,7 @@ pub fn receive_traffic(side: &mut Side) {
     let signals = [(TRAILING_SIGNAL, WRITES), (BARE_SIGNAL, SMALL)];
     let before = signals.map(|(number, _)| side.engine.signal(number));
     region.write(READ_AT, &slot_pattern(0, WRITES)).unwrap();
-    let _grant = side.lend(&region, Rights::all());
+    let _grant = side.lend(&region, Rights::READ | Rights::WRITE | Rights::ATOMIC);
 
     let (mut round, mut messages, mut landed) = (0u64, 0, Vec::new());
     let mut slot_bytes = vec![0; BYTES];

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde::{Deserialize, Serialize};
-use spinlane::parse_size;
+use spinlane::config::parse_size;
 
 use crate::cache::{Load, Memory};
 

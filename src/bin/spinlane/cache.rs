@@ -4,7 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use spinlane::{Engine, Place, Plan, Pool, Region, parse_size};
+use spinlane::config::parse_size;
+use spinlane::{Engine, Place, Plan, Pool, Region};
 
 use crate::args::mebibytes;
 use crate::failure::{Failure, Outcome, within};

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use spinlane::{Local, Plan, Region, Write};
+use spinlane::{LocalCopy, Plan, Region, Write};
 
 use crate::args::{self, Options};
 use crate::cache::{Deal, Load, MAX_PAGES, MAX_TOTAL_BYTES, Memory, Pattern, in_chunks};
@@ -133,7 +133,7 @@ impl Demo {
         let slots: Vec<u32> = (0..(GATHER_BYTES / page_bytes).max(1) as u32).collect();
         let gathered = Memory::Caller.region(&side.engine, slots.len() as u64 * page_bytes)?;
         for places in places.chunks(slots.len()) {
-            Local::plan(
+            LocalCopy::plan(
                 cache,
                 &gathered,
                 &Plan::pages(page_bytes, places, &slots[..places.len()])?,

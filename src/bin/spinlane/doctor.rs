@@ -1,7 +1,8 @@
 //! `spinlane doctor`: real transfers over every path of this machine, and the limits around them.
 
 use serde::Serialize;
-use spinlane::{GpuInfo, Nic, NicPort, Path, PortState, Topology, Transport};
+use spinlane::topology::{GpuInfo, NicPort, PortState, Topology};
+use spinlane::{Nic, Path, Transport};
 
 use crate::args::Options;
 use crate::cache::Memory;

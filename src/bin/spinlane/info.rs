@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Write};
 
-use spinlane::{Configuration, Nic, NicDevice, NicPort, Placement, Topology};
+use spinlane::Nic;
+use spinlane::config::Configuration;
+use spinlane::topology::{NicDevice, NicPort, Placement, Topology};
 
 use crate::args::Options;
 use crate::failure::{Failure, Outcome};
@@ -73,7 +75,7 @@ fn describe(
     for gpu in topology.gpus.iter().map(|gpu| &gpu.info) {
         let (mib, has) = (gpu.memory_bytes >> 20, |flag| if flag { "yes" } else { "no" });
         writeln!(text, "  gpu:{}  {}, {mib} MiB, PCI {}", gpu.ordinal, gpu.name, gpu.pci_address)?;
-        let (direct, dma_buf) = (has(gpu.gpu_direct), has(gpu.dma_buf));
+        let (direct, dma_buf) = (has(gpu.gpudirect), has(gpu.dma_buf));
         writeln!(text, "    {}; GPUDirect RDMA: {direct}; dma-buf: {dma_buf}", gpu.uuid)?;
     }
     let pick = |(selector, ports): &(String, Vec<NicPort>)| {
@@ -105,9 +107,10 @@ fn describe_nic(text: &mut String, NicDevice { info, pci_address, .. }: &NicDevi
     match &info.unsupported {
         Some(why) => writeln!(text, "    not supported: {why}")?,
         None => {
-            let limits = info.limits;
-            let (pairs, depth) = (limits.max_queue_pairs, limits.max_queue_depth);
-            let (regions, reads) = (limits.max_registrations, limits.max_reads_out);
+            // They are for people to read, so only the serialised form has them.
+            let limits = &serde_json::json!(info)["limits"];
+            let (pairs, depth) = (&limits["max_queue_pairs"], &limits["max_queue_depth"]);
+            let (regions, reads) = (&limits["max_registrations"], &limits["max_reads_out"]);
             writeln!(
                 text,
                 "    at most {pairs} queue pairs of depth {depth}, {regions} registrations, \

@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
-use spinlane::{Builder, Configuration, Drive, Engine, Nic, Origin, parse_cores};
+use spinlane::config::{Configuration, Origin, parse_cores};
+use spinlane::{Builder, Drive, Engine, Nic};
 
 use crate::args::Options;
 use crate::failure::{Failure, Outcome};

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use spinlane::topology::pin_current_thread;
 use spinlane::{
     Completion, Descriptor, Drive, Engine, ErrorKind, Message, Operation, Path, Peer, Place, Pool,
-    Port, Receive, Region, Remote, Revoke, Rights, Token, pin_current_thread,
+    Port, Receive, Region, Remote, Revoke, Rights, Token,
 };
 
 use crate::cache::Memory;

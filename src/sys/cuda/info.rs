@@ -12,7 +12,7 @@ use crate::error::Result;
 pub(crate) type Uuid = [u8; 16];
 
 /// A GPU that this process can use.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct GpuInfo {
     /// Its CUDA ordinal in this process, which `CUDA_VISIBLE_DEVICES` affects.
@@ -28,18 +28,16 @@ pub struct GpuInfo {
     /// Whether its memory can be exported to a NIC as a dma-buf.
     pub dma_buf: bool,
     /// Whether it supports GPUDirect RDMA.
-    pub gpu_direct: bool,
+    pub gpudirect: bool,
     /// Who sees a NIC's writes to it with no flush.
-    pub write_ordering: WriteOrdering,
+    pub(crate) write_ordering: WriteOrdering,
 }
 
 /// Who sees a NIC's completed writes to a GPU with no flush.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum WriteOrdering {
+pub(crate) enum WriteOrdering {
     /// Nobody, so the engine flushes before it reports an arrival.
-    #[default]
     None,
     /// The GPU that owns the memory.
     Owner,
@@ -80,7 +78,7 @@ pub(crate) fn describe(ordinal: u32) -> Result<GpuInfo, Code> {
         uuid: spell(uuid(device)?),
         memory_bytes: memory_bytes as u64,
         dma_buf: attribute(device, api::DMA_BUF)? != 0,
-        gpu_direct: attribute(device, api::GPU_DIRECT)? != 0,
+        gpudirect: attribute(device, api::GPU_DIRECT)? != 0,
         write_ordering: match attribute(device, api::WRITE_ORDERING)? {
             api::ORDERED_FOR_ALL.. => WriteOrdering::AllDevices,
             api::ORDERED_FOR_OWNER.. => WriteOrdering::Owner,

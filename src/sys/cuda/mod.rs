@@ -16,7 +16,9 @@ mod testkit;
 pub(crate) use api::is_forked;
 pub(crate) use code::Code;
 pub(crate) use context::{Context, Current};
-pub use info::{GpuInfo, WriteOrdering};
+pub use info::GpuInfo;
+#[cfg(all(test, not(spinlane_loom)))]
+pub(crate) use info::WriteOrdering;
 pub(crate) use info::{Uuid, describe, devices, ordinal_of};
 pub(crate) use memory::{IpcHandle, Pointer, PointerKind, host_page_bytes, read, write};
 pub(crate) use stream::{Kernel, RawEvent, RawStream};

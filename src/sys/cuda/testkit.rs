@@ -87,7 +87,7 @@ impl Current {
             location: location(),
             windows_metadata: 0,
             compression: 0,
-            gpu_direct: super::describe(ordinal)?.gpu_direct.into(),
+            gpu_direct: super::describe(ordinal)?.gpudirect.into(),
             reserved: [0; 6],
         };
         let (mut address, mut memory) = (0, 0);

@@ -15,6 +15,7 @@ pub(crate) fn generation() -> u32 {
 /// A number that changes in the child of every later `fork`. It makes no system call.
 ///
 /// Keep it beside a handle, to tell whether the handle was inherited and must be made anew.
+#[cfg(feature = "capi")]
 #[inline]
 pub fn fork_generation() -> u32 {
     watch();

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// An RDMA device.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -18,7 +18,7 @@ pub struct NicInfo {
     /// The firmware's version.
     pub firmware: String,
     /// Its limits; all 0 if the device cannot be opened.
-    pub limits: NicLimits,
+    pub(crate) limits: NicLimits,
     /// Why the engine cannot drive it, if so.
     pub unsupported: Option<String>,
     /// Its ports, in order.
@@ -27,8 +27,7 @@ pub struct NicInfo {
 
 /// The limits of an RDMA device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct NicLimits {
+pub(crate) struct NicLimits {
     /// The longest memory registration.
     pub max_registration_bytes: u64,
     /// The most memory registrations.
@@ -85,7 +84,7 @@ pub enum PortState {
 }
 
 /// The kind of network on a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum LinkLayer {
@@ -110,7 +109,7 @@ pub struct GidInfo {
 }
 
 /// The protocol of a GID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum GidKind {

@@ -37,4 +37,5 @@ mod ibv {
 }
 
 pub(crate) use ibv::{devices, open};
-pub use info::{GidInfo, GidKind, LinkLayer, NicInfo, NicLimits, PortInfo, PortState};
+pub(crate) use info::NicLimits;
+pub use info::{GidInfo, GidKind, LinkLayer, NicInfo, PortInfo, PortState};

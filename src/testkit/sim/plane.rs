@@ -210,7 +210,7 @@ impl World {
                 self.post(other, Event::Answer { region, is_mapped: window != Window::REFUSED });
             }
             Event::Answer { region, is_mapped } => {
-                let rights = if is_mapped { Rights::READ } else { Rights::empty() };
+                let rights = if is_mapped { Rights::READ } else { Rights::NONE };
                 party.lent.open(region, Window { rights, ..Window::REFUSED });
                 hub.attend(&party);
             }

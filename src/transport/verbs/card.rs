@@ -15,6 +15,7 @@ pub(super) const FULL_MEMBER: u16 = 0x8000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub(super) gid: Ipv6Addr,
+    #[serde(with = "GidKindOnWire")]
     pub(super) gid_kind: GidKind,
     pub(super) lid: u16,
     /// Whether this end wants a global route header. On Ethernet it always does.
@@ -25,6 +26,15 @@ pub(crate) struct Card {
     /// How many of the peer's reads this end serves at once.
     pub(super) reads_in: u8,
     pub(super) lanes: [LaneCard; 2],
+}
+
+/// Keeps the wire's numbering apart from the public type.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "GidKind")]
+enum GidKindOnWire {
+    InfiniBand,
+    RoceV1,
+    RoceV2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -64,7 +64,9 @@ impl VerbsNic {
     /// Asks the device whether the port carries traffic now.
     #[cfg(test)]
     pub fn is_active(&self) -> bool {
-        self.device.port(self.port).is_ok_and(|port| port.state == crate::PortState::Active)
+        self.device
+            .port(self.port)
+            .is_ok_and(|port| port.state == crate::topology::PortState::Active)
     }
 
     /// Registers memory. Reads need it `writable` as their destination. With `remote`, every

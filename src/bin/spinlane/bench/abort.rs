@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use spinlane::{
-    Completion, Descriptor, Fault, Grant, Local, Pages, Region, Revoke, Rights, Token, Write,
+    Completion, Descriptor, Fault, Grant, LocalCopy, Pages, Region, Revoke, Rights, Token, Write,
 };
 
 use super::MAX_RUNS;
@@ -73,7 +73,7 @@ impl Abort {
             let order = [&deal.destination[first..], &deal.destination[..first]].concat();
             Pages::new(page_bytes).strides(0, page_bytes).plan(&order, &order)
         };
-        Local::plan(&canary, &cache, &cover_from(0)?).run()?;
+        LocalCopy::plan(&canary, &cache, &cover_from(0)?).run()?;
         let (mut times, mut interrupted, mut late_bytes) = (Times::new(), 0, 0);
         for number in 0..self.iters {
             let watched = (scramble(number) % pages.div_ceil(2) as u64) as usize;
@@ -84,7 +84,7 @@ impl Abort {
             let start = Instant::now();
             side.perform(Revoke::new(&grant)).map(drop)?;
             times.record(start.elapsed());
-            Local::plan(&canary, &cache, &cover).run()?;
+            LocalCopy::plan(&canary, &cache, &cover).run()?;
             let end: End = read_note(ended.map_or_else(|| side.finish(ending), Ok)?)?;
             interrupted += u64::from(end.was_interrupted);
             late_bytes += count_wrong(&cache)?;

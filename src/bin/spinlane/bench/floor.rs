@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use spinlane::{Local, Place, Region};
+use spinlane::{LocalCopy, Place, Region};
 
 use crate::cache::{Deal, heap};
 use crate::failure::{Outcome, cannot};
@@ -63,7 +63,7 @@ pub fn memcpy_cold(bytes: usize) -> Outcome<f64> {
 
 /// One contiguous copy, from the start of a GPU region to the bytes that follow.
 pub fn device_copy(region: &Region, bytes: u64, runs: u64) -> Outcome<f64> {
-    let copy = Local::copy(region.slice(..bytes), region.slice(bytes..2 * bytes));
+    let copy = LocalCopy::new(region.slice(..bytes), region.slice(bytes..2 * bytes));
     median_seconds(runs, |_| Ok(copy.run()?))
 }
 

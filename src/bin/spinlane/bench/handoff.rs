@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
+use spinlane::config::parse_cores;
+use spinlane::topology::pin_current_thread;
 use spinlane::{
     Builder, Completion, Drive, Idle, Operation, Path, Plan, Port, Rights, Token, Transport, Write,
-    parse_cores, pin_current_thread,
 };
 
 use crate::args::Options;
