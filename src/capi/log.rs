@@ -14,7 +14,7 @@ use super::status::*;
 pub const SPINLANE_LOG_ERROR: u32 = 1;
 /// Something that an operator should put right.
 pub const SPINLANE_LOG_WARN: u32 = 2;
-/// Peers and links that come and go.
+/// Peers that come and go, and links that come up.
 pub const SPINLANE_LOG_INFO: u32 = 3;
 /// Steps that failed before another worked.
 pub const SPINLANE_LOG_DEBUG: u32 = 4;

@@ -26,7 +26,7 @@
 // Something that an operator should put right.
 #define SPINLANE_LOG_WARN 2
 
-// Peers and links that come and go.
+// Peers that come and go, and links that come up.
 #define SPINLANE_LOG_INFO 3
 
 // Steps that failed before another worked.

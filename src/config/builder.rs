@@ -54,7 +54,8 @@ impl Builder {
         })
     }
 
-    /// Reaches peers over this transport and no other.
+    /// Reaches peers over this transport and no other. [`Transport::Local`] is an error here and in
+    /// [`forbid`](Self::forbid): [`Engine::myself`](crate::Engine::myself) always works.
     pub fn transport(self, transport: Transport) -> Self {
         self.with("transport", transport.to_string())
     }

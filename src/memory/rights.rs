@@ -40,7 +40,7 @@ impl Rights {
         Self(self.0.union(other.0))
     }
 
-    #[cfg(any(test, feature = "testkit"))]
+    #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
     pub(crate) fn all() -> Self {
         Self(Bits::all())
     }

@@ -66,7 +66,7 @@ impl VerbsNic {
     pub fn is_active(&self) -> bool {
         self.device
             .port(self.port)
-            .is_ok_and(|port| port.state == crate::topology::PortState::Active)
+            .is_ok_and(|port| port.state == crate::sys::verbs::PortState::Active)
     }
 
     /// Registers memory. Reads need it `writable` as their destination. With `remote`, every
