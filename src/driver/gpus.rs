@@ -130,7 +130,12 @@ impl Gpus {
         Ok(Launch { gpu, ticket: state.launched })
     }
 
-    /// Copies between two addresses that this GPU reaches.
+    /// Where the next launch keeps an index of this size: see [`Copier::next_table`].
+    pub fn next_table(&mut self, gpu: u32, index_bytes: usize) -> Attempt<Span> {
+        Ok(self.ready(gpu, index_bytes)?.map(|gpu| gpu.copier.next_table(index_bytes)))
+    }
+
+    /// Copies between two addresses that this GPU reaches, perhaps beside earlier launches.
     ///
     /// # Safety
     ///
@@ -147,12 +152,13 @@ impl Gpus {
         }
         // SAFETY: There is room, and the caller vouches for the pieces.
         self.launch(gpu, |copier| unsafe {
-            copier.copy(batch, Side::Placed(from), Side::Placed(to))
+            copier.copy_unordered(batch, Side::Placed(from), Side::Placed(to))
         })
         .map(Some)
     }
 
-    /// Packs pieces into a staging slot, which the caller gives to [`release`](Self::release).
+    /// Packs pieces into a staging slot, which the caller gives to [`release`](Self::release). It
+    /// may run beside earlier launches.
     ///
     /// # Safety
     ///
@@ -164,8 +170,8 @@ impl Gpus {
         state.gathered += 1;
         let to = Side::Packed(stage.span.ptr as u64);
         // SAFETY: There is room, the slot is leased, and the caller vouches for the pieces.
-        let launched =
-            self.launch(gpu, |copier| unsafe { copier.copy(batch, Side::Placed(from), to) });
+        let launched = self
+            .launch(gpu, |copier| unsafe { copier.copy_unordered(batch, Side::Placed(from), to) });
         let len = batch.bytes() as usize;
         let gathered = |launch| Gathered { stage, len, launch };
         match launched {

@@ -23,7 +23,8 @@ pub(crate) struct Stage {
 
 /// One GPU's stream, kernels and staging slots. No call blocks or allocates.
 ///
-/// Launches finish in the order in which they were made.
+/// Launches finish in the order in which they were made. Unless it is unordered, each also starts
+/// only once those before it have finished.
 pub(crate) trait Copier: Send {
     /// Leases a staging slot, unless all are leased or still in use by a launch.
     fn stage(&mut self) -> Option<Stage>;
@@ -33,6 +34,13 @@ pub(crate) trait Copier: Send {
 
     /// Whether one more launch, with an index of this many bytes, fits now.
     fn has_room(&mut self, index_bytes: usize) -> bool;
+
+    /// Where the next launch keeps an index of this many bytes, for which [`has_room`] said yes.
+    /// Page pairs that are put there are not copied again. It is aligned to a line, private to this
+    /// process, and the caller's until that launch.
+    ///
+    /// [`has_room`]: Self::has_room
+    fn next_table(&mut self, index_bytes: usize) -> Span;
 
     /// Copies the pieces of `batch` with one kernel. The batch is free on return.
     ///
@@ -46,6 +54,22 @@ pub(crate) trait Copier: Send {
         source: Side,
         destination: Side,
     ) -> Result<Ticket, Fault>;
+
+    /// As [`copy`](Self::copy), but it may run beside earlier launches, so that the GPU does not
+    /// drain between them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    unsafe fn copy_unordered(
+        &mut self,
+        batch: Batch<'_>,
+        source: Side,
+        destination: Side,
+    ) -> Result<Ticket, Fault> {
+        // SAFETY: The caller's promise is passed on.
+        unsafe { self.copy(batch, source, destination) }
+    }
 
     /// Combines `len` bytes at `source` into `destination`.
     ///

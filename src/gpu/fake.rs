@@ -8,7 +8,9 @@ use super::copier::{Copier, MAX_INDEX_BYTES, Stage, Ticket};
 use super::stages::{STAGING_BYTES, Stages};
 use crate::error::{Fault, Result};
 use crate::memory::batch::{Batch, Piece, Side};
+use crate::memory::span::Span;
 use crate::reduce::{self, Element, Reduce};
+use crate::sys::copy::LINE_BYTES;
 
 /// Few, so that callers meet a full copier.
 const MAX_LAUNCHES: usize = 4;
@@ -23,6 +25,7 @@ pub(crate) struct FakeCopier {
     /// Only its capacity is used. A mapping would cost a test more than all of its copies.
     _staging: Vec<u128>,
     stages: Stages,
+    table: Span,
     pending: VecDeque<Work>,
     finished: Ticket,
     polls_per_launch: u32,
@@ -37,9 +40,13 @@ impl FakeCopier {
 
     /// Each launch takes this many calls of `finished`, once the one before it has finished.
     pub fn new(polls_per_launch: u32) -> Self {
-        let mut staging = Vec::with_capacity(STAGING_BYTES / size_of::<u128>());
+        let mut staging =
+            Vec::with_capacity((STAGING_BYTES + LINE_BYTES + MAX_INDEX_BYTES) / size_of::<u128>());
+        let address = staging.as_mut_ptr() as u64;
+        let table = (address + STAGING_BYTES as u64).next_multiple_of(LINE_BYTES as u64);
         Self {
-            stages: Stages::new(staging.as_mut_ptr() as u64),
+            stages: Stages::new(address),
+            table: Span::at(table, MAX_INDEX_BYTES),
             _staging: staging,
             pending: VecDeque::new(),
             finished: 0,
@@ -78,6 +85,11 @@ impl Copier for FakeCopier {
 
     fn has_room(&mut self, index_bytes: usize) -> bool {
         index_bytes <= MAX_INDEX_BYTES && self.pending.len() < MAX_LAUNCHES
+    }
+
+    fn next_table(&mut self, index_bytes: usize) -> Span {
+        assert!(self.has_room(index_bytes), "a table was taken with no room");
+        self.table.first(index_bytes)
     }
 
     unsafe fn copy(

@@ -3,7 +3,8 @@
 //! The `repr(C)` structs mirror those in `kernels/`, which explains units and tasks.
 
 use super::copier::MAX_INDEX_BYTES;
-use crate::memory::batch::{Batch, Grid, Piece, Side};
+use crate::memory::batch::{Batch, Grid, Piece, Side, copy_pairs};
+use crate::memory::span::Span;
 use crate::reduce::{Element, Reduce};
 use crate::sys::cuda::{Code, Context, Current, Kernel, Pointer, PointerKind, RawStream};
 
@@ -37,7 +38,10 @@ impl Kernels {
         let cuda = context.enter()?;
         let names =
             [c"copy_any_pages", c"copy_aligned_pages", c"copy_any_ranges", c"copy_aligned_ranges"];
-        let copy = cuda.load(include_str!("kernels/copy.ptx"), names)?;
+        let copy = match context.overlaps_launches {
+            true => cuda.load(include_str!("kernels/copy_90.ptx"), names)?,
+            false => cuda.load(include_str!("kernels/copy.ptx"), names)?,
+        };
         let [reduce] = cuda.load(include_str!("kernels/reduce.ptx"), [c"reduce"])?;
         let [bump, hold] = cuda.load(include_str!("kernels/order.ptx"), [c"bump", c"hold"])?;
         let (pages, ranges) = ([copy[0], copy[1]], [copy[2], copy[3]]);
@@ -50,7 +54,7 @@ impl Kernels {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Report {
-    /// A zeroed `u32` in device memory that no other stream uses.
+    /// A zeroed `u32` in device memory that no other running launch uses.
     pub blocks_done: u64,
     /// A `u64` in pinned host memory, which receives the ticket.
     pub word: u64,
@@ -136,6 +140,8 @@ pub(super) struct Launch<'a> {
     pub kernels: &'a Kernels,
     pub stream: RawStream,
     pub report: Report,
+    /// Whether it may run beside the launch before it. Only a copy that reports may.
+    pub may_overlap: bool,
 }
 
 impl Launch<'_> {
@@ -143,9 +149,9 @@ impl Launch<'_> {
     ///
     /// # Safety
     ///
-    /// The index is no larger than [`MAX_INDEX_BYTES`]. `table` is pinned, aligned to 16 and has
-    /// room for [`table_bytes_of`] it. The table and the pieces stay valid until the kernel has
-    /// finished, and the GPU can reach them.
+    /// The index is no larger than [`MAX_INDEX_BYTES`]. `table` is pinned, aligned to a line and
+    /// has room for [`table_bytes_of`] it. Page pairs may be there already. The table and the
+    /// pieces stay valid until the kernel has finished, and the GPU can reach them.
     pub unsafe fn copy(
         self,
         batch: Batch<'_>,
@@ -214,8 +220,10 @@ impl Launch<'_> {
         let kernel = self.kernels.pages[usize::from(is_aligned)];
         // SAFETY: The table has room for the pairs, and the caller vouches for the pages.
         unsafe {
-            (table as *mut u8).copy_from_nonoverlapping(pairs.as_ptr().cast(), used);
-            self.start(kernel, units.div_ceil(task_units).min(max_blocks), &pages)?;
+            if used > 0 && pairs.as_ptr() as u64 != table {
+                copy_pairs(Span::at(pairs.as_ptr() as u64, used), table as *mut u8);
+            }
+            self.start(kernel, is_aligned, units.div_ceil(task_units).min(max_blocks), &pages)?;
         }
         Ok(used)
     }
@@ -247,9 +255,10 @@ impl Launch<'_> {
         }
         let list =
             Ranges { report: self.report, ranges: table, tasks, task_count: task_count as u64 };
-        let kernel = self.kernels.ranges[usize::from(low_bits % UNIT_BYTES == 0)];
+        let is_aligned = low_bits % UNIT_BYTES == 0;
+        let kernel = self.kernels.ranges[usize::from(is_aligned)];
         // SAFETY: The table is complete, and the caller vouches for the pieces.
-        unsafe { self.start(kernel, list.task_count.min(max_blocks), &list) }?;
+        unsafe { self.start(kernel, is_aligned, list.task_count.min(max_blocks), &list) }?;
         Ok(size_of_val(ranges) + task_count * size_of::<Task>())
     }
 
@@ -285,10 +294,9 @@ impl Launch<'_> {
             Reduction { report: self.report, source, destination, len, operator, element };
         let units = len.div_ceil(UNIT_BYTES);
         let (task_units, max_blocks) = self.shape(units, [source, destination]);
+        let blocks = units.div_ceil(task_units).min(max_blocks);
         // SAFETY: The caller vouches for both ranges.
-        unsafe {
-            self.start(self.kernels.reduce, units.div_ceil(task_units).min(max_blocks), &reduction)
-        }
+        unsafe { self.start(self.kernels.reduce, false, blocks, &reduction) }
     }
 
     /// The units in a task and the most blocks, for a launch between these two addresses.
@@ -312,14 +320,23 @@ impl Launch<'_> {
         )
     }
 
+    /// Only the aligned copies are written so that they can overlap.
+    ///
     /// # Safety
     ///
     /// As for [`Current::launch`].
-    unsafe fn start<T>(&self, kernel: Kernel, blocks: u64, argument: &T) -> Result<(), Code> {
+    unsafe fn start<T>(
+        &self,
+        kernel: Kernel,
+        can_overlap: bool,
+        blocks: u64,
+        argument: &T,
+    ) -> Result<(), Code> {
         // Even a launch with nothing to do reports its ticket.
         let size = (blocks.max(1) as u32, THREADS as u32);
-        // SAFETY: The caller's promise is passed on.
-        unsafe { self.cuda.launch(self.stream, kernel, size, argument) }
+        let is_early = self.may_overlap && can_overlap;
+        // SAFETY: The caller's promise is passed on, and a copy that reports waits before it does.
+        unsafe { self.cuda.launch_early_if(is_early, self.stream, kernel, size, argument) }
     }
 }
 

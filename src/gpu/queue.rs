@@ -9,6 +9,7 @@ use super::launch::{Launch, Report, table_bytes};
 use super::stages::{STAGING_BYTES, Stages};
 use crate::error::Fault;
 use crate::memory::batch::{Batch, Side};
+use crate::memory::span::Span;
 use crate::reduce::{Element, Reduce};
 use crate::sync::lock;
 use crate::sys::cuda::{self, Code, RawStream};
@@ -28,6 +29,7 @@ pub(super) struct Resources {
     stream: RawStream,
     /// The staging slots, the ring, and the word that kernels report to.
     pinned: u64,
+    /// A counter for each launch in flight.
     blocks_done: u64,
 }
 
@@ -53,6 +55,8 @@ pub(super) struct Queue {
     tail: u64,
     /// `head` after each launch in flight.
     ends: [u64; MAX_LAUNCHES as usize],
+    /// Whether the caller has been told where the next table starts.
+    is_table_lent: bool,
     fruitless_polls: u32,
     fault: Option<Fault>,
 }
@@ -68,7 +72,7 @@ impl Queue {
             Some(spare) => spare,
             None => Resources {
                 pinned: cuda.allocate_pinned(STAGING_BYTES + RING_BYTES as usize + LINE_BYTES)?,
-                blocks_done: device.context.allocate(size_of::<u32>())?,
+                blocks_done: device.context.allocate(MAX_LAUNCHES as usize * size_of::<u32>())?,
                 stream: cuda.create_urgent_stream()?,
             },
         };
@@ -83,6 +87,7 @@ impl Queue {
             head: 0,
             tail: 0,
             ends: [0; MAX_LAUNCHES as usize],
+            is_table_lent: false,
             fruitless_polls: 0,
             fault: None,
         })
@@ -97,7 +102,7 @@ impl Queue {
         }
         (self.finished, self.fruitless_polls) = (finished, 0);
         self.tail = self.ends[(finished % MAX_LAUNCHES) as usize];
-        if finished == self.launched {
+        if finished == self.launched && !self.is_table_lent {
             // Starting over keeps the same lines in the CPU's cache.
             (self.head, self.tail) = (0, 0);
         }
@@ -112,6 +117,12 @@ impl Queue {
         }
     }
 
+    /// The position and the address of the next table, for an index of this size.
+    fn table(&self, index_bytes: usize) -> (u64, u64) {
+        let start = self.table_start(table_bytes(index_bytes) as u64);
+        (start, self.resources.ring() + start % RING_BYTES)
+    }
+
     /// Makes a launch that returns how much of the ring it took from `start` on.
     fn launch(
         &mut self,
@@ -121,18 +132,34 @@ impl Queue {
         self.fault.map_or(Ok(()), Err)?;
         let Resources { stream, blocks_done, .. } = self.resources;
         let ticket = self.launched + 1;
+        let blocks_done = blocks_done + ticket % MAX_LAUNCHES * size_of::<u32>() as u64;
         let report = Report { blocks_done, word: self.resources.word().as_ptr() as u64, ticket };
         let kernels = &self.device.kernels;
-        let used = self
-            .device
-            .context
-            .enter()
-            .and_then(|cuda| make(Launch { cuda: &cuda, kernels, stream, report }));
+        let used = self.device.context.enter().and_then(|cuda| {
+            make(Launch { cuda: &cuda, kernels, stream, report, may_overlap: false })
+        });
         let used = used.map_err(|code| *self.fault.insert(code.into()))?;
         self.head = start + used.next_multiple_of(LINE_BYTES) as u64;
         self.ends[(ticket % MAX_LAUNCHES) as usize] = self.head;
-        self.launched = ticket;
+        (self.launched, self.is_table_lent) = (ticket, false);
         Ok(ticket)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Copier::copy`].
+    unsafe fn launch_copy(
+        &mut self,
+        batch: Batch<'_>,
+        sides: [Side; 2],
+        may_overlap: bool,
+    ) -> Result<Ticket, Fault> {
+        let (start, table) = self.table(batch.index().len());
+        // SAFETY: `has_room` found the table free, and it stays taken until the launch has
+        // finished. The caller vouches for the pieces.
+        self.launch(start, |launch| unsafe {
+            Launch { may_overlap, ..launch }.copy(batch, sides, table)
+        })
     }
 }
 
@@ -154,17 +181,31 @@ impl Copier for Queue {
             && self.table_start(bytes) + bytes - self.tail <= RING_BYTES
     }
 
+    fn next_table(&mut self, index_bytes: usize) -> Span {
+        self.is_table_lent = true;
+        Span::at(self.table(index_bytes).1, index_bytes)
+    }
+
     unsafe fn copy(
         &mut self,
         batch: Batch<'_>,
         source: Side,
         destination: Side,
     ) -> Result<Ticket, Fault> {
-        let start = self.table_start(table_bytes(batch.index().len()) as u64);
-        let table = self.resources.ring() + start % RING_BYTES;
-        // SAFETY: `has_room` found the table free, and it stays taken until the launch has finished.
-        // The caller vouches for the pieces.
-        self.launch(start, |launch| unsafe { launch.copy(batch, [source, destination], table) })
+        // SAFETY: The caller's promise is passed on.
+        unsafe { self.launch_copy(batch, [source, destination], false) }
+    }
+
+    unsafe fn copy_unordered(
+        &mut self,
+        batch: Batch<'_>,
+        source: Side,
+        destination: Side,
+    ) -> Result<Ticket, Fault> {
+        // SAFETY: The caller's promise is passed on.
+        unsafe {
+            self.launch_copy(batch, [source, destination], self.device.context.overlaps_launches)
+        }
     }
 
     unsafe fn reduce(

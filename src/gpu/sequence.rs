@@ -156,6 +156,7 @@ impl Sequence {
             kernels: &self.device.kernels,
             stream: self.stream.raw,
             report: Report::default(),
+            may_overlap: false,
         }
     }
 }

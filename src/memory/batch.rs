@@ -5,7 +5,11 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::sys::copy::with_wide_vectors;
+use super::span::Span;
+use crate::sys::copy::{LINE_BYTES, stream_pairs, with_wide_vectors};
+
+/// A source and a destination page number.
+pub(crate) const PAIR_BYTES: usize = size_of::<[u32; 2]>();
 
 /// One contiguous copy, as offsets into the source and the destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -144,7 +148,7 @@ impl<'a> Batch<'a> {
     /// The size of one entry of the [index](Self::index).
     pub fn entry_bytes(&self) -> usize {
         match self {
-            Self::Pages(..) => size_of::<[u32; 2]>(),
+            Self::Pages(..) => PAIR_BYTES,
             Self::Ranges(_) => size_of::<Piece>(),
         }
     }
@@ -173,6 +177,27 @@ pub(super) fn highest(pairs: &[[u32; 2]]) -> [u32; 2] {
     )
 }
 
+/// Copies page pairs to a table that a GPU will read, and returns the highest page number of each
+/// side in that table. The source is read once, so a peer that changes it gains nothing.
+///
+/// # Safety
+///
+/// `pairs` is readable and holds whole pairs. `table` is aligned to a line, has room for them, and
+/// is this thread's alone.
+#[allow(unsafe_code)]
+pub(crate) unsafe fn copy_pairs(pairs: Span, table: *mut u8) -> [u32; 2] {
+    let lines = pairs.len / LINE_BYTES;
+    // SAFETY: The caller vouches for both sides, and the slice is of what was just written.
+    unsafe {
+        let streamed = stream_pairs(pairs.ptr, table, lines);
+        let done = streamed.map_or(0, |_| lines * LINE_BYTES);
+        let (rest, table) = (pairs.skip(done), table.add(done));
+        table.copy_from_nonoverlapping(rest.ptr, rest.len);
+        let copied = highest(std::slice::from_raw_parts(table.cast(), rest.len / PAIR_BYTES));
+        [0, 1].map(|side| copied[side].max(streamed.unwrap_or_default()[side]))
+    }
+}
+
 /// How one side of a copy is laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -184,12 +209,26 @@ pub(crate) enum Side {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[repr(align(64))]
+    struct Table([[u32; 2]; 100]);
+
     #[test]
+    #[allow(unsafe_code)]
     fn the_highest_pages_are_found_wherever_they_stand() {
         for (count, at) in (1..100).flat_map(|count| (0..count).map(move |at| (count, at))) {
             let mut pairs = vec![[1, 2]; count];
             (pairs[at][0], pairs[count - 1 - at][1]) = (u32::MAX, 1 << 31);
-            assert_eq!(super::highest(&pairs), [u32::MAX, 1 << 31]);
+            assert_eq!(highest(&pairs), [u32::MAX, 1 << 31]);
+
+            let mut table = Table([[7, 7]; 100]);
+            let source = Span::at(pairs.as_ptr() as u64, size_of_val(&*pairs));
+            // SAFETY: The table is aligned, and longer than the pairs.
+            let found = unsafe { copy_pairs(source, table.0.as_mut_ptr().cast()) };
+            assert_eq!(found, [u32::MAX, 1 << 31]);
+            pairs.resize(100, [7, 7]);
+            assert_eq!(table.0[..], pairs);
         }
     }
 }

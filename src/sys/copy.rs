@@ -65,6 +65,70 @@ unsafe fn stream_lines_avx<const N: usize>(pairs: [(*const u8, *mut u8); N], lin
     }
 }
 
+/// Copies `lines` lines of pairs past the caches, and returns the highest number in each place of a
+/// pair. Every byte is read once, so that is true of the copy even if another process writes the
+/// source. Returns `None`, and does nothing, on a CPU without the instructions.
+///
+/// # Safety
+///
+/// The lines are readable at the source, and writable and aligned at the destination.
+#[inline]
+pub(crate) unsafe fn stream_pairs(
+    source: *const u8,
+    destination: *mut u8,
+    lines: usize,
+) -> Option<[u32; 2]> {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: The CPU has the feature, and the caller vouches for the rest.
+        return Some(unsafe { stream_pairs_avx2(source, destination, lines) });
+    }
+    let _ = (source, destination, lines);
+    None
+}
+
+/// # Safety
+///
+/// As for [`stream_pairs`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn stream_pairs_avx2(source: *const u8, destination: *mut u8, lines: usize) -> [u32; 2] {
+    use std::arch::x86_64::{
+        __m256i, _MM_HINT_T1, _mm_prefetch, _mm256_max_epu32, _mm256_setzero_si256,
+        _mm256_stream_si256,
+    };
+
+    /// The source is in another core's cache, and the CPU's own prefetching stops at each page.
+    const AHEAD_BYTES: usize = 4096;
+
+    let (len, mut highest) = (lines * LINE_BYTES, _mm256_setzero_si256());
+    for offset in (0..len).step_by(LINE_BYTES) {
+        if offset + AHEAD_BYTES < len {
+            _mm_prefetch::<_MM_HINT_T1>(source.wrapping_add(offset + AHEAD_BYTES).cast());
+        }
+        let (low, high): (__m256i, __m256i);
+        // SAFETY: The caller vouches for the bounds and the alignment, and the fence is below.
+        unsafe {
+            // The compiler could repeat a plain load, and a volatile one would have to be aligned.
+            std::arch::asm!(
+                "vmovdqu {low}, [{from}]",
+                "vmovdqu {high}, [{from} + 32]",
+                from = in(reg) source.add(offset),
+                low = out(ymm_reg) low,
+                high = out(ymm_reg) high,
+                options(nostack, readonly, preserves_flags),
+            );
+            _mm256_stream_si256(destination.add(offset).cast(), low);
+            _mm256_stream_si256(destination.add(offset + LINE_BYTES / 2).cast(), high);
+        }
+        highest = _mm256_max_epu32(highest, _mm256_max_epu32(low, high));
+    }
+    end_streaming();
+    // SAFETY: Both types are 32 bytes of plain integers.
+    let pairs = unsafe { std::mem::transmute::<__m256i, [[u32; 2]; 4]>(highest) };
+    [0, 1].map(|place| pairs.iter().fold(0, |most, pair| most.max(pair[place])))
+}
+
 /// Orders the streamed lines before this thread's later stores.
 #[inline(always)]
 pub(crate) fn end_streaming() {

@@ -15,6 +15,7 @@ use crate::gpu::copier::{Copier, Stage, Ticket};
 use crate::gpu::fake::FakeCopier;
 use crate::memory::Place;
 use crate::memory::batch::{Batch, Side};
+use crate::memory::span::Span;
 use crate::reduce::{Element, Reduce};
 use crate::sync::lock;
 
@@ -239,6 +240,10 @@ impl Copier for Watched {
 
     fn has_room(&mut self, index_bytes: usize) -> bool {
         self.copier.has_room(index_bytes)
+    }
+
+    fn next_table(&mut self, index_bytes: usize) -> Span {
+        self.copier.next_table(index_bytes)
     }
 
     unsafe fn copy(&mut self, batch: Batch<'_>, from: Side, to: Side) -> Result<Ticket, Fault> {

@@ -6,7 +6,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use crate::error::Fault;
-use crate::memory::batch::{Batch, Grid, Piece, Reach};
+use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach};
 use crate::memory::id::Id;
 
 #[cfg(target_endian = "big")]
@@ -100,7 +100,7 @@ impl Head {
 
     /// The length of a request's index.
     pub fn index_bytes(&self) -> usize {
-        self.count as usize * if self.ranges { size_of::<Piece>() } else { size_of::<[u32; 2]>() }
+        self.count as usize * if self.ranges { size_of::<Piece>() } else { PAIR_BYTES }
     }
 }
 

@@ -159,7 +159,8 @@ impl Rail {
         let copied = unsafe { parcels::copy(&mut cx.gpus, stripe.batch, sides, stripe.streaming) };
         Ok(copied?.map(|launch| {
             flight.launch = launch;
-            (Stage::Ended(Ok(())), if launch.is_some() { 0 } else { stripe.bytes })
+            let index_bytes = stripe.batch.index().len() as u64;
+            (Stage::Ended(Ok(())), if launch.is_some() { index_bytes } else { stripe.bytes })
         }))
     }
 
@@ -210,7 +211,7 @@ impl Rail {
             // It was cut for a rail with larger slots.
             return Err(Fault::LinkDown);
         }
-        let cost = if head.kind == Kind::Put { stripe.bytes } else { 0 };
+        let cost = if head.kind == Kind::Put { stripe.bytes } else { index.len() as u64 };
         Ok(Some((Stage::Asked { is_get: head.kind == Kind::Get }, cost)))
     }
 

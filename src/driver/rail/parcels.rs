@@ -8,7 +8,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::Broken;
 use crate::driver::gpus::{Attempt, Gpus, Launch};
 use crate::memory::Place;
-use crate::memory::batch::{Batch, Side};
+use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Side, copy_pairs};
 use crate::memory::copy::copy_batch;
 use crate::memory::span::Span;
 use crate::memory::window::Spot;
@@ -33,12 +33,36 @@ pub(super) fn head(slot: Span) -> Result<Head, Broken> {
     Head::decode(&bytes).ok_or(Broken)
 }
 
-/// A request's job. Its index is copied to `index`.
-pub(super) fn job(slot: Span, head: &Head, index: &mut [u64]) -> Result<Job, Broken> {
+/// A request's job, and where its index lies.
+pub(super) fn job(slot: Span, head: &Head) -> Result<(Job, Span), Broken> {
     let mut job = Job::new_zeroed();
     copy_out(slot, size_of::<Head>(), job.as_mut_bytes())?;
-    copy_out(slot, INDEX_AT, index.as_mut_bytes().get_mut(..head.index_bytes()).ok_or(Broken)?)?;
-    Ok(job)
+    let rest = slot.skip(INDEX_AT);
+    (head.index_bytes() <= rest.len).then(|| (job, rest.first(head.index_bytes()))).ok_or(Broken)
+}
+
+/// Copies a request's index to the start of `into`.
+pub(super) fn copy_index(index: Span, into: &mut [u64]) -> Result<(), Broken> {
+    copy_out(index, 0, into.as_mut_bytes().get_mut(..index.len).ok_or(Broken)?)
+}
+
+/// A request's pages and their reach, from a copy of their pairs that this makes in `table`.
+///
+/// # Safety
+///
+/// `table` is a copier's next one, for this index. The batch is not used after the next launch.
+pub(super) unsafe fn pages_in<'a>(
+    table: Span,
+    grid: Grid,
+    index: Span,
+) -> Result<(Batch<'a>, Reach), Broken> {
+    // SAFETY: The link keeps an arrived slot readable, and the caller vouches for the table.
+    let (highest, pairs) = unsafe {
+        let highest = copy_pairs(index, table.ptr);
+        (highest, std::slice::from_raw_parts(table.ptr.cast(), index.len / PAIR_BYTES))
+    };
+    let reach = grid.reach(pairs.len(), highest).filter(|reach| reach.bytes > 0);
+    Ok((Batch::Pages(grid, pairs), reach.ok_or(Broken)?))
 }
 
 /// A parcel's payload, which must be `bytes` long.
@@ -135,10 +159,11 @@ pub(super) unsafe fn land(
         return Ok(Some(None));
     };
     let Some(stage) = gpus.stage(gpu, batch.index().len())? else { return Ok(None) };
-    let filled = stage.span.first(payload.len);
+    let whole = Batch::single(Piece { source: 0, destination: 0, len: payload.len as u64 });
+    let filled = Side::Packed(stage.span.first(payload.len).ptr as u64);
     // SAFETY: The staging slot is leased and long enough. The caller vouches for the rest.
     unsafe {
-        filled.ptr.copy_from_nonoverlapping(payload.ptr, payload.len);
+        copy_batch(whole, Side::Packed(payload.ptr as u64), filled, streaming);
         gpus.scatter((gpu, stage), batch, to.address, None).map(|launch| Some(Some(launch)))
     }
 }

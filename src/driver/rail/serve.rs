@@ -146,6 +146,18 @@ fn pull(party: &Party, gpus: &mut Gpus, request: Checked<'_>) -> Served {
     unsafe { parcels::copy(gpus, batch, (from, to), head.streaming) }.map_err(|_| Refusal::Failed)
 }
 
+/// The GPU that a `Pull` of pages is for. It copies pages about as fast as a core copies their
+/// numbers, so those go straight to its table, and are checked on the way.
+fn pulling_gpu(party: &Party, head: &Head, job: &Job) -> Option<u32> {
+    if head.kind != Kind::Pull || head.ranges {
+        return None;
+    }
+    match party.ledger.window(job.grant)?.start.place {
+        Place::Gpu(gpu) => Some(gpu),
+        Place::Host => None,
+    }
+}
+
 fn fence(party: &Party, gpus: &mut Gpus, job: &Job) -> Served {
     if job.grant == Id::NONE {
         return Ok(Some(None));
@@ -189,10 +201,11 @@ impl Rail {
         if duties.queue.len() == MAX_UNANSWERED {
             return Err(Broken);
         }
+        let (job, arrived) = parcels::job(slot, &head)?;
         if head.kind == Kind::Get {
             let words = duties.index_words(duties.queue.len());
             let index = &mut duties.indices[words];
-            let job = parcels::job(slot, &head, index)?;
+            parcels::copy_index(arrived, index)?;
             let room = self.link.slot_bytes(Lane::Bulk) - OVERHEAD_BYTES;
             if Checked::new(&head, &job, index)?.reach.bytes > room as u64 {
                 return Err(Broken);
@@ -200,11 +213,23 @@ impl Rail {
             duties.queue.push_back(Duty::Get { head, job, gathered: None });
             return Ok(Some(0));
         }
-        let job = parcels::job(slot, &head, &mut cx.index_copy)?;
         let (served, bytes) = if head.kind == Kind::Fence {
             (fence(&self.party, &mut cx.gpus, &job), 0)
         } else {
-            let request = Checked::new(&head, &job, &cx.index_copy)?;
+            let gpu = pulling_gpu(&self.party, &head, &job);
+            let request = match gpu.map(|gpu| cx.gpus.next_table(gpu, arrived.len)) {
+                Some(Ok(None)) => return Ok(None),
+                Some(Ok(Some(table))) => {
+                    // SAFETY: The table is for this index, and the next launch is this request's.
+                    let (batch, reach) = unsafe { parcels::pages_in(table, job.grid, arrived) }?;
+                    Checked { head: &head, job: &job, batch, reach }
+                }
+                // A GPU that has failed refuses the launch too.
+                None | Some(Err(_)) => {
+                    parcels::copy_index(arrived, &mut cx.index_copy)?;
+                    Checked::new(&head, &job, &cx.index_copy)?
+                }
+            };
             let bytes = request.reach.bytes;
             if head.kind == Kind::Put {
                 let payload = parcels::payload(slot, &head, bytes)?;

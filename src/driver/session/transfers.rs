@@ -26,6 +26,9 @@ const STREAMING_BYTES: u64 = 4 << 20;
 /// What one kernel copies at most between GPUs, so that an abort waits only a moment for it.
 const LAUNCH_BYTES: u64 = 128 << 20;
 
+/// Between GPUs, so many stripes come before the first with a full index, each half of the next.
+const SHORT_STRIPES: u32 = 2;
+
 /// The longest index of a stripe that the NIC moves.
 const POST_INDEX_BYTES: usize = 16 << 10;
 
@@ -180,7 +183,7 @@ impl Session {
             return Ok(self.issue_fence(cx, id, route));
         }
         let Some(place) = self.rails.pick(self.window_bytes()) else { return Ok(Turn::NoRoom) };
-        let budget = self.budget(place, method, &route, cx.ops[id].progress.stripes == 0);
+        let budget = self.budget(place, method, &route, cx.ops[id].progress.stripes);
         let progress = &mut cx.ops[id].progress;
         let batch = match transfer.shape {
             Some(shape) => shape.get().cut(&mut progress.cursor, budget),
@@ -255,7 +258,8 @@ impl Session {
         }
     }
 
-    fn budget(&mut self, place: usize, method: Method, route: &Route, is_first: bool) -> Budget {
+    /// For the next stripe of a transfer that has `ahead` others under way.
+    fn budget(&mut self, place: usize, method: Method, route: &Route, ahead: u32) -> Budget {
         let are_several = self.rails.are_several();
         let end = self.rails.at(place);
         let slot = end.slot_bytes.min(STAGE_BYTES) - OVERHEAD_BYTES;
@@ -268,7 +272,7 @@ impl Session {
             }
             _ if route.local.start.place == Place::Host => (PASS_BYTES, slot),
             // The GPU waits while the first index crosses, and works while the others do.
-            _ => (LAUNCH_BYTES, if is_first { slot / 2 } else { slot }),
+            _ => (LAUNCH_BYTES, (slot >> SHORT_STRIPES.saturating_sub(ahead))),
         };
         Budget {
             bytes,

@@ -54,7 +54,7 @@ __device__ __forceinline__ void move(u32 units, Find find) {
         for (u32 i = 0; i < depth; i++) {
             if (first + i * THREADS >= units) break;
             windows[i] = find(first + i * THREADS);
-            data[i] = ALIGNED ? load_aligned(windows[i].source) : load(windows[i]);
+            data[i] = ALIGNED ? load_fresh(windows[i].source) : load(windows[i]);
         }
 #pragma unroll
         for (u32 i = 0; i < depth; i++) {
@@ -77,12 +77,13 @@ __device__ __forceinline__ u64 place(Layout layout, u64 position, u32 number) {
 template <bool ALIGNED>
 __device__ __forceinline__ void copy_pages(const Pages &pages) {
     __shared__ ulonglong2 addresses[THREADS];
+    admit_next(pages.report);
     u64 step = gridDim.x * pages.task_units;
     for (u64 start = blockIdx.x * pages.task_units; start < pages.units; start += step) {
         u32 units = min(pages.task_units, pages.units - start);
         u64 first_page = page_of(pages, start), mine = first_page + threadIdx.x;
         if (mine <= page_of(pages, start + units - 1)) {
-            uint2 pair = pages.pairs ? __ldcg(pages.pairs + mine) : pages.few_pairs[mine];
+            uint2 pair = pages.pairs ? load_fresh(pages.pairs + mine) : pages.few_pairs[mine];
             addresses[threadIdx.x] = {place(pages.source, mine, pair.x),
                                       place(pages.destination, mine, pair.y)};
         }
@@ -102,16 +103,18 @@ __device__ __forceinline__ void copy_pages(const Pages &pages) {
 template <bool ALIGNED>
 __device__ __forceinline__ void copy_ranges(const Ranges &list) {
     __shared__ Range ranges[THREADS];
+    admit_next(list.report);
     for (u64 number = blockIdx.x; number < list.task_count; number += gridDim.x) {
         // One thread fetches it, since every load of host memory crosses the bus.
         __shared__ Task shared_task;
-        if (threadIdx.x == 0) *(uint4 *)&shared_task = __ldcg((const uint4 *)(list.tasks + number));
+        const uint4 *listed = (const uint4 *)(list.tasks + number);
+        if (threadIdx.x == 0) *(uint4 *)&shared_task = load_fresh(listed);
         __syncthreads();
         Task task = shared_task;
         const uint4 *halves = (const uint4 *)(list.ranges + task.first_range);
 #pragma unroll 1
         for (u32 i = threadIdx.x; i < 2 * task.ranges; i += THREADS) {
-            ((uint4 *)ranges)[i] = __ldcg(halves + i);
+            ((uint4 *)ranges)[i] = load_fresh(halves + i);
         }
         __syncthreads();
         move<ALIGNED>(task.units, [&](u32 offset) {
@@ -132,7 +135,8 @@ __device__ __forceinline__ void copy_ranges(const Ranges &list) {
 
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2) void
 
-// The aligned kernels take only addresses and lengths that are multiples of 16.
+// The aligned kernels take only addresses and lengths that are multiples of 16. The others load
+// through L1, and so must not start early.
 KERNEL copy_aligned_pages(const __grid_constant__ Pages pages) { copy_pages<true>(pages); }
 KERNEL copy_any_pages(const __grid_constant__ Pages pages) { copy_pages<false>(pages); }
 KERNEL copy_aligned_ranges(Ranges list) { copy_ranges<true>(list); }

@@ -11,7 +11,11 @@ if ! "$nvcc" --version | grep -q 'release 12\.0,'; then
     exit 1
 fi
 kernels=$(dirname "$0")
+compile() {
+    "$nvcc" --ptx --std=c++17 --gpu-architecture="$2" --ftz=false --Werror=all-warnings \
+        --output-file "$3" "$1"
+}
 for source in "$kernels"/*.cu; do
-    "$nvcc" --ptx --std=c++17 --gpu-architecture=compute_70 --ftz=false --Werror=all-warnings \
-        --output-file "${source%.cu}.ptx" "$source"
+    compile "$source" compute_70 "${source%.cu}.ptx"
 done
+compile "$kernels/copy.cu" compute_90 "$kernels/copy_90.ptx"

@@ -16,7 +16,7 @@ struct alignas(16) Unit {
 
 // How a launch reports its end. With no `word` it reports nothing.
 struct Report {
-    u32 *blocks_done;  // device memory; 0 between launches
+    u32 *blocks_done;  // device memory; 0 before and after the launch
     u64 *word;         // pinned host memory
     u64 ticket;
 };
@@ -48,6 +48,28 @@ __device__ __forceinline__ Unit load_aligned(u64 address) {
                      : "=l"(unit.low), "=l"(unit.high) : "l"(address) : "memory");
     }
     return unit;
+}
+
+// A launch that starts early cannot count on the caches having been emptied for it, so its loads
+// are coherent with the whole system.
+template <typename T>
+__device__ __forceinline__ T load_fresh(const T *address) {
+#if __CUDA_ARCH__ >= 900
+    return __ldcv(address);
+#else
+    return __ldcg(address);
+#endif
+}
+
+__device__ __forceinline__ Unit load_fresh(u64 address) {
+#if __CUDA_ARCH__ >= 900
+    Unit unit;
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(unit.low), "=l"(unit.high) : "l"(address) : "memory");
+    return unit;
+#else
+    return load_aligned(address);
+#endif
 }
 
 __device__ __forceinline__ void store_aligned(u64 address, Unit unit) {
@@ -91,14 +113,25 @@ __device__ __forceinline__ u64 now_ns() {
     return time;
 }
 
+// Lets the stream's next launch start once every block of this one has, if that launch asks to.
+__device__ __forceinline__ void admit_next(Report report) {
+#if __CUDA_ARCH__ >= 900
+    if (report.word) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // The last block to get here publishes the ticket. The barrier and the first fence order a block's
-// writes before its count; the second fence orders every counted block's before the ticket.
+// writes before its count; the second fence orders every counted block's before the ticket. A
+// launch that started early waits for the one before it, so tickets appear in order.
 __device__ __forceinline__ void finish(Report report) {
     if (!report.word) return;
     __syncthreads();
     if (threadIdx.x != 0) return;
     __threadfence();
     if (atomicInc(report.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
     __threadfence_system();
     *(volatile u64 *)report.word = report.ticket;
 }

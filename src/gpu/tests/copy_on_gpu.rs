@@ -4,7 +4,8 @@ use super::{eventually, finish, gpu, in_own_process, random_bytes};
 use crate::error::Fault;
 use crate::gpu::copier::{Copier, MAX_INDEX_BYTES, STAGE_BYTES, Ticket};
 use crate::gpu::testkit::{self, Allocator};
-use crate::memory::batch::{Batch, Grid, Piece, Side};
+use crate::memory::batch::{Batch, Grid, Piece, Side, copy_pairs};
+use crate::memory::span::Span;
 use crate::reduce::{Element, Reduce, reference};
 use crate::sys::cuda;
 
@@ -228,6 +229,86 @@ fn a_ticket_is_never_seen_before_its_bytes() {
             stages.into_iter().for_each(|stage| copier.unstage(stage));
         }
         copier.flush_nic_writes().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_short_unordered_launch_never_finishes_before_a_long_one() {
+    let (device, _turn) = gpu();
+    let (mut copier, [from, to]) = (device.copier().unwrap(), two(Allocator::Middle));
+    let pinned = testkit::allocate_pinned(BYTES).unwrap();
+    for round in 0..100 {
+        cuda::write(0, from, &vec![round; BYTES]).unwrap();
+        let tickets = [(BYTES as u64, pinned), (16, to), (16, to + 16)].map(|(len, to)| {
+            let batch = Batch::single(Piece { source: 0, destination: 0, len });
+            assert!(copier.has_room(batch.index().len()));
+            // SAFETY: There is room, and the piece is within both allocations.
+            unsafe { copier.copy_unordered(batch, Side::Placed(from), Side::Placed(to)) }.unwrap()
+        });
+        finish(&mut *copier, tickets[2]).unwrap();
+        // SAFETY: The memory is never freed, and its launch has finished.
+        let arrived = unsafe { std::slice::from_raw_parts(pinned as *const u8, BYTES) };
+        assert!(arrived.iter().rev().step_by(509).all(|&byte| byte == round));
+        assert_eq!(copier.finished(), Ok(tickets[2]));
+    }
+}
+
+/// The GPU never drains, while tables and sources change under addresses that it has read before.
+#[test]
+#[ignore = "needs a GPU"]
+fn unordered_launches_see_what_the_host_wrote_last() {
+    const ROUNDS: usize = 2000;
+    const PAGES: usize = 1000;
+    const ROUND_BYTES: usize = PAGES * 16;
+    let (device, _turn) = gpu();
+    let (mut copier, [busy, _]) = (device.copier().unwrap(), two(Allocator::Middle));
+    let [from, far] = [ROUND_BYTES, BYTES].map(|len| testkit::allocate_pinned(len).unwrap());
+    let to = device.allocate((ROUNDS * ROUND_BYTES) as u64).unwrap();
+    let slow = Batch::single(Piece { source: 0, destination: 0, len: BYTES as u64 });
+    let numbers = shuffled_pairs(PAGES);
+    let rounds: Vec<_> = (0..ROUNDS)
+        .map(|round| {
+            let turned = |&[from, to]: &[u32; 2]| [(from + round as u32) % PAGES as u32, to];
+            (
+                random_bytes(ROUND_BYTES, round as u64),
+                numbers.iter().map(turned).collect::<Vec<_>>(),
+            )
+        })
+        .collect();
+    let mut last = 0;
+    for (round, (source, pairs)) in rounds.iter().enumerate() {
+        let mut pairs = &pairs[..];
+        let index = Span::at(pairs.as_ptr() as u64, size_of_val(pairs));
+        let to = Side::Placed(to.address() + (round * ROUND_BYTES) as u64);
+        eventually(|| copier.has_room(index.len));
+        // SAFETY: There is room for each launch, and its pieces are within the allocations. The
+        // last launch that read the source has finished.
+        let ticket = unsafe {
+            (from as *mut u8).copy_from(source.as_ptr(), ROUND_BYTES);
+            if round % 2 == 0 {
+                let table = copier.next_table(index.len);
+                copy_pairs(index, table.ptr);
+                pairs = std::slice::from_raw_parts(table.ptr.cast(), PAGES);
+                if round % 1000 == 998 {
+                    // A lent table stays where it is, though the ring has become empty.
+                    finish(&mut *copier, last).unwrap();
+                }
+            }
+            let ticket =
+                copier.copy_unordered(Batch::Pages(dense(16), pairs), Side::Placed(from), to);
+            eventually(|| copier.has_room(slow.index().len()));
+            last = copier.copy_unordered(slow, Side::Placed(busy), Side::Placed(far)).unwrap();
+            ticket
+        };
+        finish(&mut *copier, ticket.unwrap()).unwrap();
+    }
+    finish(&mut *copier, last).unwrap();
+    let arrived = testkit::read(to.address(), ROUNDS * ROUND_BYTES).unwrap();
+    for (arrived, (source, pairs)) in arrived.chunks(ROUND_BYTES).zip(&rounds) {
+        for &[from, to] in pairs {
+            assert_eq!(arrived[to as usize * 16..][..16], source[from as usize * 16..][..16]);
+        }
     }
 }
 

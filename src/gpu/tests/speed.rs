@@ -40,8 +40,15 @@ fn batches_us(copier: &mut dyn Copier, batches: &[Batch<'_>], from: Side, to: Si
         let mut ticket = 0;
         for &batch in batches {
             while !copier.has_room(batch.index().len()) {}
+            // A driver keeps only its scatters in order.
             // SAFETY: The pieces are within allocations that outlive the wait.
-            ticket = unsafe { copier.copy(batch, from, to) }.unwrap();
+            ticket = unsafe {
+                match from {
+                    Side::Placed(_) => copier.copy_unordered(batch, from, to),
+                    Side::Packed(_) => copier.copy(batch, from, to),
+                }
+            }
+            .unwrap();
         }
         while copier.finished().unwrap() < ticket {}
     })

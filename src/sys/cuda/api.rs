@@ -16,6 +16,31 @@ use crate::sys::os::fork;
 /// One of the driver's opaque pointers.
 pub(super) type Handle = usize;
 
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub(super) struct LaunchConfig {
+    pub blocks: [u32; 3],
+    pub threads: [u32; 3],
+    pub shared_bytes: u32,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: u32,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
+pub(super) struct LaunchAttribute {
+    pub id: u32,
+    pub value: [u64; 8],
+}
+
+#[cfg(feature = "cuda")]
+const _: () = {
+    use cudarc::driver::sys::{CUlaunchAttribute, CUlaunchConfig};
+    assert!(size_of::<LaunchConfig>() == size_of::<CUlaunchConfig>());
+    assert!(size_of::<LaunchAttribute>() == size_of::<CUlaunchAttribute>());
+};
+
 /// The fork generation in which [`init`] succeeded.
 static OWNER: OnceLock<u32> = OnceLock::new();
 
@@ -126,10 +151,9 @@ entry_points! {
     cuEventDestroy_v2(event: Handle);
     cuModuleLoadData(module: *mut Handle, image: *const c_char);
     cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
-    cuLaunchKernel(
-        function: Handle, blocks_x: u32, blocks_y: u32, blocks_z: u32,
-        threads_x: u32, threads_y: u32, threads_z: u32, shared_bytes: u32,
-        stream: Handle, arguments: *const *const c_void, extra: *const c_void
+    cuLaunchKernelEx(
+        config: *const LaunchConfig, function: Handle,
+        arguments: *const *const c_void, extra: *const c_void
     );
     cuLaunchHostFunc(stream: Handle, call: unsafe extern "C" fn(*mut c_void), data: *mut c_void);
     cuMemAlloc_v2(address: *mut u64, len: usize);
@@ -168,6 +192,7 @@ constants! {
     NOT_SUPPORTED = 801, CUresult::CUDA_ERROR_NOT_SUPPORTED;
 
     MULTIPROCESSORS = 16, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+    CAPABILITY_MAJOR = 75, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     GPU_DIRECT = 116, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED;
     FLUSH_OPTIONS = 117,
         CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS;
@@ -196,6 +221,8 @@ constants! {
     DEVICE_MEMORY = 2, CUmemorytype::CU_MEMORYTYPE_DEVICE;
 
     CAPTURE_RELAXED = 2, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    MAY_START_EARLY = 6,
+        CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     NON_BLOCKING = 1, CUstream_flags::CU_STREAM_NON_BLOCKING;
     NO_TIMING = 2, CUevent_flags::CU_EVENT_DISABLE_TIMING;
     ALLOC_PORTABLE = 1, CU_MEMHOSTALLOC_PORTABLE;

@@ -16,6 +16,8 @@ pub(crate) struct Context {
     pub ordinal: u32,
     pub uuid: Uuid,
     pub multiprocessors: u32,
+    /// Whether a kernel can let the next of its stream start early.
+    pub overlaps_launches: bool,
     /// Whether a NIC's writes need a flush that the host can ask for.
     pub flushes_nic_writes: bool,
     /// Whether a NIC's writes can be made visible at all: by that flush, or with none.
@@ -43,6 +45,7 @@ impl Context {
             ordinal,
             uuid: info::uuid(device)?,
             multiprocessors: info::attribute(device, api::MULTIPROCESSORS)?,
+            overlaps_launches: info::attribute(device, api::CAPABILITY_MAJOR)? >= 9,
             flushes_nic_writes: !is_ordered && can_flush,
             sees_nic_writes: is_ordered || can_flush,
             stream: Current::enter(handle)?.create_urgent_stream()?,

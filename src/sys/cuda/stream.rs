@@ -126,26 +126,39 @@ impl Current {
         &self,
         stream: RawStream,
         kernel: Kernel,
+        size: (u32, u32),
+        argument: &T,
+    ) -> Result<(), Code> {
+        // SAFETY: The caller's promise is passed on.
+        unsafe { self.launch_early_if(false, stream, kernel, size, argument) }
+    }
+
+    /// With `is_early`, the kernel starts as soon as the one before it in the stream admits it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch). An early kernel waits for that one before it ends.
+    pub unsafe fn launch_early_if<T>(
+        &self,
+        is_early: bool,
+        stream: RawStream,
+        kernel: Kernel,
         (blocks, threads): (u32, u32),
         argument: &T,
     ) -> Result<(), Code> {
-        let (arguments, extra) = ([std::ptr::from_ref(argument).cast()], std::ptr::null());
+        let early =
+            api::LaunchAttribute { id: api::MAY_START_EARLY, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let config = api::LaunchConfig {
+            blocks: [blocks, 1, 1],
+            threads: [threads, 1, 1],
+            shared_bytes: 0,
+            stream: stream.0,
+            attributes: &early,
+            attribute_count: is_early.into(),
+        };
+        let arguments = [std::ptr::from_ref(argument).cast()];
         // SAFETY: The caller vouches for the argument, which the driver copies before it returns.
-        unsafe {
-            api::cuLaunchKernel(
-                kernel.0,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                stream.0,
-                arguments.as_ptr(),
-                extra,
-            )
-        }
+        unsafe { api::cuLaunchKernelEx(&config, kernel.0, arguments.as_ptr(), std::ptr::null()) }
     }
 
     /// Runs `work` in the stream's order on a thread of the driver. It is leaked if the stream fails.
