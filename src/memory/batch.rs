@@ -164,7 +164,7 @@ impl<'a> Batch<'a> {
 
 /// The highest page number of each side. A GPU copies a page in the time of a few instructions, so
 /// this must take fewer.
-pub(super) fn highest(pairs: &[[u32; 2]]) -> [u32; 2] {
+fn highest(pairs: &[[u32; 2]]) -> [u32; 2] {
     with_wide_vectors(
         #[inline(always)]
         || {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::batch::{Batch, Grid, Piece, Reach, highest};
+use super::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::copy::with_wide_vectors;
 
@@ -13,6 +13,9 @@ const MAX_LISTED: usize = 1 << 26;
 
 /// No plan reaches or moves more bytes, so that sums of offsets never overflow.
 const MAX_BYTES: u64 = 1 << 60;
+
+/// A plan is built from so many pages at a time, so that each pass finds them in the first cache.
+const CHUNK_PAGES: usize = 1024;
 
 /// A cut never leaves less of a piece than this. Some NICs deliver shorter reads with the CPU,
 /// which cannot write GPU memory.
@@ -102,15 +105,25 @@ impl Pages {
         let Grid { source_stride, destination_stride, len, .. } = self.grid;
         let is_dense = source_stride == len && destination_stride == len;
         let mut pairs = Vec::with_capacity(source.len());
-        let neighbours = with_wide_vectors(
+        let (mut highest, mut runs) = ([0; 2], source.len() as u64);
+        with_wide_vectors(
             #[inline(always)]
             || {
-                pairs.extend(source.iter().zip(destination).map(|(&from, &to)| [from, to]));
-                if is_dense { neighbours(source, destination) } else { 0 }
+                for start in (0..source.len()).step_by(CHUNK_PAGES) {
+                    let end = source.len().min(start + CHUNK_PAGES);
+                    let (from, to) = (&source[start..end], &destination[start..end]);
+                    pairs.extend(from.iter().zip(to).map(|(&from, &to)| [from, to]));
+                    highest[0] = from.iter().fold(highest[0], |most, &page| most.max(page));
+                    highest[1] = to.iter().fold(highest[1], |most, &page| most.max(page));
+                    if is_dense {
+                        let before = start.saturating_sub(1);
+                        runs -=
+                            u64::from(neighbours(&source[before..end], &destination[before..end]));
+                    }
+                }
             },
         );
-        let highest = highest(&pairs);
-        self.finish(Arc::new(pairs), highest, source.len() as u64 - u64::from(neighbours))
+        self.finish(Arc::new(pairs), highest, runs)
     }
 
     fn finish(self, pairs: Arc<Vec<[u32; 2]>>, highest: [u32; 2], runs: u64) -> Result<Plan> {
@@ -276,7 +289,7 @@ impl Cursor {
     /// The next part of a piece that is cut on its own, and whether that was its last.
     pub fn cut_piece(&mut self, piece: Piece, budget: Budget) -> (Batch<'static>, bool) {
         let left = piece.len - self.offset;
-        let most = budget.bytes - if budget.shared { size_of::<[u32; 2]>() as u64 } else { 0 };
+        let most = budget.bytes - if budget.shared { PAIR_BYTES as u64 } else { 0 };
         // Whole multiples keep the next part as aligned as this one.
         let len = match left <= most {
             true => left,

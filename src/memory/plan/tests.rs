@@ -140,3 +140,17 @@ fn too_many_pieces_and_uneven_lists_are_refused_at_once() {
     assert_eq!(Plan::pages(1, &pages, &pages).unwrap_err().kind(), ErrorKind::Limit);
     assert_eq!(Plan::pages(1, &[0], &[]).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
+
+#[test]
+fn a_long_plan_knows_its_runs_and_its_reach() {
+    let source: Vec<_> = (0..3 * super::CHUNK_PAGES as u32 + 5).collect();
+    let (count, chunk) = (source.len(), super::CHUNK_PAGES);
+    assert_eq!(Plan::pages(1, &source, &source).unwrap().0.runs(), 1);
+    for at in [1, chunk - 1, chunk, chunk + 1, 3 * chunk, count - 2] {
+        let mut destination = source.clone();
+        destination[at] = 9999;
+        let Plan(shape) = Plan::pages(1, &source, &destination).unwrap();
+        assert_eq!(shape.runs(), 3);
+        assert_eq!((shape.reach.source, shape.reach.destination), (count as u64, 10_000));
+    }
+}
