@@ -3,6 +3,7 @@
 use super::Driver;
 use super::cell::Cell;
 use super::context::Context;
+use super::express::Express;
 use super::hub::{Command, Garbage, Notice};
 use super::ops::State;
 use super::ports::PortEnd;
@@ -138,7 +139,10 @@ impl Driver {
     /// Adds the port of the thread that steps this driver, and returns its place.
     pub fn add_inline_port(&mut self, mut end: Box<PortEnd>) -> u16 {
         end.is_inline = true;
-        self.cx.ops.add_port(end)
+        let depth = end.ops.len();
+        let place = self.cx.ops.add_port(end);
+        self.cx.express = Express::new(place, depth);
+        place
     }
 
     fn remove_port(&mut self, id: u32, held: Garbage) {
@@ -167,7 +171,7 @@ impl Driver {
         while self.cx.ops.ports.pop_if(|end| end.is_none()).is_some() {}
     }
 
-    /// Lets go of cells that have ended. Each one's end makes a notice, so it runs only then.
+    /// Lets go of cells that have ended. It runs on a tick, and after a notice, as most ends make one.
     #[cold]
     pub(super) fn sweep(&mut self) {
         let Self { active, cells, cx, .. } = self;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::express::Express;
 use super::gpus::Gpus;
 use super::hub::{Hub, Notice, Patience};
 use super::ops::{OpId, Ops, Queue, State};
@@ -20,9 +21,10 @@ pub(super) struct Context {
     pub gpus: Gpus,
     pub gated: Queue,
     pub any_receives: Queue,
+    pub express: Express,
     pub settling: Queue,
     /// How many receives have been posted.
-    pub receives_posted: u64,
+    receives_posted: u64,
     /// Sessions with a message that waits for a receive, the longest waiting first.
     pub backlog: VecDeque<usize>,
     /// Reads and writes in progress, which want a precise clock.
@@ -43,6 +45,7 @@ impl Context {
             gpus: Gpus::new(),
             gated: Queue::new(State::Gated),
             any_receives: Queue::new(State::AnyReceive),
+            express: Express::new(0, 0),
             settling: Queue::new(State::Settling),
             receives_posted: 0,
             backlog: VecDeque::with_capacity(hub.settings.max_peers),
@@ -94,6 +97,19 @@ impl Context {
     pub fn fail(&mut self, id: OpId, fault: Fault) {
         self.ops[id].fault = Some(fault);
         self.end(id);
+    }
+
+    /// Gives a receive its place in the order of posting.
+    #[inline(always)]
+    pub fn stamp_receive(&mut self, id: OpId) {
+        self.receives_posted += 1;
+        self.ops[id].stamp = self.receives_posted;
+    }
+
+    #[inline(always)]
+    pub fn queue_any_receive(&mut self, id: OpId) {
+        self.stamp_receive(id);
+        self.any_receives.push(&mut self.ops, id);
     }
 
     /// Takes an operation out of the queue of those behind a gate.

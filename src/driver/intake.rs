@@ -6,11 +6,9 @@ use super::Driver;
 use super::cell::Cell;
 use super::ops::{Op, OpId, State};
 use super::ports::PortShared;
-use super::request::{Extent, Gate, Intake, Request, Work};
+use super::request::{Gate, Request, Work};
 use crate::error::Fault;
-use crate::memory::Place;
 use crate::memory::id::Id;
-use crate::memory::window::Spot;
 use crate::sys::os::futex;
 
 /// Asking CUDA about an event takes a microsecond. So the oldest event that is not done is asked
@@ -53,44 +51,8 @@ impl Driver {
         accepted
     }
 
-    /// Takes a request from the inline port, with no channel between them.
-    #[inline(never)]
-    pub fn submit(&mut self, port: u16, request: Request, now_ns: u64) {
-        if self.commands.look().is_some() {
-            self.obey_all();
-        }
-        self.cx.now = self.cx.now.max(now_ns);
-        self.accept(port, request);
-    }
-
-    /// As [`submit`](Self::submit), for a plain receive into host memory. Its arguments travel in
-    /// registers, which saves half of a message's time.
-    pub fn post_receive(&mut self, port: u16, serial: u64, peer: Id, address: u64, len: u64) {
-        if self.commands.look().is_some() {
-            self.obey_all();
-        }
-        let into = Extent { start: Spot { address, place: Place::Host }, len };
-        let work = Work::Receive(Intake { into, reduce: None, contested: false });
-        let request = Request { serial, peer, deadline_ns: 0, gate: Gate::Open, latch: None, work };
-        let id = self.cx.ops.admit(port, request);
-        self.start_receive(id, peer);
-    }
-
-    /// Sends a short message for the inline port at once, if nothing is in its way.
     #[inline(always)]
-    pub fn try_send(&mut self, port: u16, peer: Id, bytes: &[u8]) -> bool {
-        if self.cx.ops.port(port).gated_sends > 0 {
-            return false;
-        }
-        let Some((Cell { session: Some(session), rail: Some(rail), .. }, _)) = self.cell_of(peer)
-        else {
-            return false;
-        };
-        rail.usable_link().is_some_and(|link| session.try_send(link, bytes))
-    }
-
-    #[inline(always)]
-    fn accept(&mut self, port: u16, request: Request) {
+    pub(super) fn accept(&mut self, port: u16, request: Request) {
         let cx = &mut self.cx;
         let id = cx.ops.id(port, request.serial);
         if cx.ops[id].state == State::AnyReceive {
@@ -114,7 +76,10 @@ impl Driver {
         let peer = request.peer;
         match &request.work {
             Work::Nothing => self.cx.ops.finish(id),
-            Work::Receive(_) => self.start_receive(id, peer),
+            Work::Receive(_) => {
+                self.admit_express();
+                self.start_receive(id, peer);
+            }
             _ => {
                 if !self.with_session(peer, |session, cx| session.start(cx, id)) {
                     self.fail_departed(id, peer);
@@ -123,8 +88,8 @@ impl Driver {
         }
     }
 
-    #[inline(always)]
-    fn start_receive(&mut self, id: OpId, peer: Id) {
+    #[inline]
+    pub(super) fn start_receive(&mut self, id: OpId, peer: Id) {
         if peer == Id::NONE {
             return self.receive_from_any(id);
         }
@@ -142,10 +107,7 @@ impl Driver {
 
     #[inline]
     fn receive_from_any(&mut self, id: OpId) {
-        let cx = &mut self.cx;
-        cx.receives_posted += 1;
-        cx.ops[id].stamp = cx.receives_posted;
-        cx.any_receives.push(&mut cx.ops, id);
+        self.cx.queue_any_receive(id);
         while !self.cx.any_receives.is_empty()
             && let Some(index) = self.cx.backlog.pop_front()
         {
@@ -204,6 +166,7 @@ impl Driver {
 
     #[cold]
     pub(super) fn cancel_where(&mut self, port: u16, chosen: impl Fn(&PortShared, u64) -> bool) {
+        self.admit_express();
         for slot in 0..self.cx.ops.port(port).ops.len() {
             let id = self.cx.ops.port(port).ops.id(slot);
             let Op { state, request: Request { serial, .. }, .. } = self.cx.ops[id];

@@ -8,8 +8,10 @@ mod cell;
 mod commands;
 mod context;
 pub(crate) mod counters;
+mod express;
 mod gpus;
 pub(crate) mod hub;
+mod inline;
 mod intake;
 pub(crate) mod marks;
 mod ops;
@@ -19,6 +21,7 @@ mod rail;
 pub(crate) mod request;
 mod rest;
 mod session;
+mod watch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -27,11 +30,12 @@ use cell::Cell;
 use context::Context;
 use gpus::Marks;
 use hub::{Command, Garbage, Hub, Mailbox};
+use inline::Burst;
+use watch::Calm;
 
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::sync::counted;
-use crate::transport::Lane;
 
 /// The most rails to one peer, counting those that are down and not yet drained.
 pub(crate) const MAX_RAILS: usize = 32;
@@ -41,9 +45,6 @@ pub(crate) const SIGNAL_DRIVER: usize = 0;
 
 /// How often deadlines are looked at.
 const TICK_NS: u64 = 1_000_000;
-
-/// How often one glance looks. Together they take a few times as long as an idle pass.
-const GLANCES: usize = 64;
 
 pub(crate) struct Driver {
     cx: Context,
@@ -57,6 +58,8 @@ pub(crate) struct Driver {
     /// By index, the last peer that has gone, and why.
     departed: Vec<(Id, Fault)>,
     barriers: VecDeque<(Marks, Garbage)>,
+    burst: Burst,
+    calm: Calm,
     passes: u64,
     tick_at: u64,
 }
@@ -78,6 +81,8 @@ impl Driver {
             parked: 0,
             departed: vec![(Id::NONE, Fault::PeerClosed); peers],
             barriers: VecDeque::with_capacity(peers),
+            burst: Burst::NONE,
+            calm: Calm::Unknown,
             passes: 0,
             tick_at: 0,
         }
@@ -87,7 +92,8 @@ impl Driver {
     #[inline]
     pub fn step(&mut self, now_ns: u64) -> usize {
         self.cx.now = self.cx.now.max(now_ns);
-        self.passes += 1;
+        (self.passes, self.calm) = (self.passes + 1, Calm::Unknown);
+        self.end_burst();
         let mut work = self.take_commands() + self.take_requests();
         if self.cx.gpus.is_busy() {
             work += self.poll_gpus();
@@ -108,45 +114,6 @@ impl Driver {
         }
         self.publish();
         work
-    }
-
-    /// Watches shared memory for a moment, for messages alone, and says whether it took any.
-    ///
-    /// For the inline port, between passes: a message is then seen at once, not half a pass later,
-    /// and is returned without the rest of a pass. With several busy peers it does nothing.
-    #[inline]
-    pub fn glance(&mut self) -> bool {
-        let [index] = self.active[..] else { return false };
-        let cell = self.cells[index].as_deref_mut();
-        let Some((session, link)) = cell.and_then(Cell::in_shared_memory) else { return false };
-        let Some(slot) = (0..GLANCES).find_map(|_| link.arrived(Lane::Message)) else {
-            return false;
-        };
-        session.take_slots(&mut self.cx, link, slot);
-        true
-    }
-
-    /// Watches the ports and shared memory for a moment, and returns as soon as they have news.
-    ///
-    /// For a spinning poller, between passes, so that news does not arrive in mid-pass and wait. A
-    /// driver with a link that has to be polled returns at once.
-    #[inline]
-    pub fn watch(&mut self) {
-        let mut link = match self.active[..] {
-            [] => None,
-            [index] => match self.cells[index].as_deref_mut().and_then(Cell::in_shared_memory) {
-                Some((_, link)) => Some(link),
-                None => return,
-            },
-            _ => return,
-        };
-        let ports = &self.cx.ops.ports;
-        (0..GLANCES / ports.len().max(1)).any(|_| {
-            ports.iter().flatten().any(|end| end.requests.has_news())
-                || link.as_mut().is_some_and(|link| {
-                    link.arrived(Lane::Message).is_some() || link.arrived(Lane::Bulk).is_some()
-                })
-        });
     }
 
     pub fn mailbox(&self) -> &Arc<Mailbox> {

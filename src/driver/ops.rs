@@ -278,14 +278,26 @@ impl Ops {
         self.give(id, result);
     }
 
+    /// Completes the express receives from `first` to `end`, which have this peer's messages.
+    #[inline(always)]
+    pub fn finish_run(&mut self, port: u16, peer: Id, (first, end): (u32, u32)) {
+        let value = u64::from(first) << 32 | u64::from(end);
+        self.hand_over(port, Done { result: Ok(()), value, peer, slot: Done::RUN, path: None });
+    }
+
     #[inline(always)]
     fn give(&mut self, id: OpId, result: Result<(), Fault>) {
         let Op { port, path, value, request: Request { serial, peer, .. }, .. } = self[id];
+        self.port(port).live -= 1;
+        self.hand_over(port, Done { result, value, peer, slot: serial as u16, path });
+    }
+
+    #[inline(always)]
+    fn hand_over(&mut self, port: u16, done: Done) {
         let end = self.port(port);
-        end.live -= 1;
         // SAFETY: The port has at most as many operations in flight as the ring has entries, and
         // it took every other completion before it sent the request that this driver has seen.
-        unsafe { end.completions.give(Done { result, value, peer, slot: serial as u16, path }) };
+        unsafe { end.completions.give(done) };
         if !end.is_inline {
             (end.owes_wake, self.owes_wake) = (true, true);
         }

@@ -211,6 +211,27 @@ pub(crate) struct Request {
     pub work: Work,
 }
 
+/// When a message leaves that an inline driver has taken at its submission.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sent {
+    Now,
+    InNextPass,
+}
+
+/// What an inline driver found in a glance.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Glanced {
+    Nothing,
+    /// One message, which completes the receive in this slot. No other report of it follows.
+    Message {
+        slot: u16,
+        len: u32,
+        peer: Id,
+    },
+    /// Anything else. Completions have been handed over as in a pass.
+    Slots,
+}
+
 /// A completion on its way to the port.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Done {
@@ -220,6 +241,11 @@ pub(crate) struct Done {
     pub peer: Id,
     pub slot: u16,
     pub path: Option<Path>,
+}
+
+impl Done {
+    /// In place of a slot: a run of express receives, which `value` names by its first and its end.
+    pub const RUN: u16 = u16::MAX;
 }
 
 // With its stamp it fills one cache line at most.

@@ -76,6 +76,7 @@ impl Driver {
             (awake, *parked) = (awake - 1, *parked + 1);
             false
         });
+        self.sweep();
         work
     }
 

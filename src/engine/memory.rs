@@ -8,7 +8,7 @@ use super::Engine;
 use super::register::{Backing, Role, enrol, with_released};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{self, Device};
-use crate::memory::pool::MAX_SLOTS;
+use crate::memory::pool::{MAX_SLOT_BYTES, MAX_SLOTS};
 use crate::memory::window::Spot;
 use crate::memory::{Place, Pool, Region};
 use crate::sys::os::affinity;
@@ -91,8 +91,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If a slot would be empty, or there would be none or more than 2^24, and as for
-    /// [`allocate`](Self::allocate).
+    /// If a slot would be empty or reach 1 TiB, or there would be none or more than 2^24, and as
+    /// for [`allocate`](Self::allocate).
     pub fn pool(&self, slots: usize, slot_bytes: usize, place: Place) -> Result<Pool> {
         self.desk.check("allocate a pool")?;
         check_slots(slots as u64, slot_bytes)?;
@@ -186,10 +186,11 @@ impl Engine {
 }
 
 fn check_slots(slots: u64, slot_bytes: usize) -> Result<()> {
-    if slot_bytes > 0 && (1..=MAX_SLOTS as u64).contains(&slots) {
+    if (1..=MAX_SLOT_BYTES).contains(&slot_bytes) && (1..=MAX_SLOTS as u64).contains(&slots) {
         return Ok(());
     }
     let action = format!("make a pool of {slots} slots of {slot_bytes} bytes");
-    let cause = format!("a pool has 1 to {MAX_SLOTS} slots, of at least 1 byte");
+    let cause =
+        format!("a pool has 1 to {MAX_SLOTS} slots, of at least 1 byte and less than 1 TiB");
     Err(Error::new(ErrorKind::InvalidInput, action, cause))
 }

@@ -11,7 +11,11 @@ use crate::error::{Error, ErrorKind, Rejection, Result};
 use crate::sync::ring::SlotRing;
 
 /// No pool has more slots.
-pub(crate) const MAX_SLOTS: usize = 1 << 24;
+pub(crate) const MAX_SLOTS: usize = 1 << SLOT_BITS;
+const SLOT_BITS: u32 = 24;
+
+/// No slot is larger.
+pub(crate) const MAX_SLOT_BYTES: usize = (1 << (u64::BITS - SLOT_BITS)) - 1;
 
 /// Buffers of one size, in memory that was registered once. Clones share the buffers.
 #[derive(Clone)]
@@ -27,7 +31,11 @@ impl Pool {
     /// Cuts writable `memory` into as many slots as fit: at least 1, and at most [`MAX_SLOTS`].
     pub(crate) fn new(memory: Arc<Memory>, slot_bytes: usize) -> Self {
         let slots = memory.len / slot_bytes as u64;
-        assert!(memory.writable && (1..=MAX_SLOTS as u64).contains(&slots));
+        assert!(
+            memory.writable
+                && slot_bytes <= MAX_SLOT_BYTES
+                && (1..=MAX_SLOTS as u64).contains(&slots)
+        );
         Self(Arc::new(Slots { memory, free: SlotRing::new(slots as u32), slot_bytes }))
     }
 
@@ -39,7 +47,10 @@ impl Pool {
     #[inline]
     pub fn take(&self) -> Result<Buf, Rejection> {
         let slot = self.0.free.take().ok_or(Rejection::PoolEmpty)?;
-        Ok(Buf { slots: Arc::clone(&self.0), slot, len: self.0.slot_bytes })
+        Ok(Buf {
+            slots: Arc::clone(&self.0),
+            word: (self.0.slot_bytes as u64) << SLOT_BITS | u64::from(slot),
+        })
     }
 
     /// The capacity of each buffer.
@@ -89,11 +100,23 @@ impl fmt::Debug for Pool {
 /// ```
 pub struct Buf {
     slots: Arc<Slots>,
-    slot: u32,
-    len: usize,
+    /// The length above the slot's number. In two words a buffer moves in registers, where a third
+    /// would have it written in parts and read whole, which stalls.
+    word: u64,
 }
 
 impl Buf {
+    #[inline(always)]
+    fn slot(&self) -> u32 {
+        self.word as u32 % MAX_SLOTS as u32
+    }
+
+    /// `len` is at most the capacity.
+    #[inline(always)]
+    fn store_len(&mut self, len: usize) {
+        self.word = (len as u64) << SLOT_BITS | u64::from(self.slot());
+    }
+
     #[inline]
     pub(crate) fn memory(&self) -> &Memory {
         &self.slots.memory
@@ -102,25 +125,24 @@ impl Buf {
     /// Where the slot starts in the pool's memory.
     #[inline]
     pub(crate) fn offset(&self) -> u64 {
-        u64::from(self.slot) * self.slots.slot_bytes as u64
+        u64::from(self.slot()) * self.slots.slot_bytes as u64
     }
 
-    /// With a new length, if there is one, of at most the capacity.
+    /// A message is never longer than the buffer that took it.
     #[inline(always)]
-    pub(crate) fn with_len(mut self, len: Option<usize>) -> Self {
-        self.len = len.map_or(self.len, |len| len.min(self.capacity()));
-        self
+    pub(crate) fn set_received_len(&mut self, len: usize) {
+        self.store_len(len.min(self.capacity()));
     }
 
     /// The bytes that a send, write or read moves. A receive sets it to the message's length.
     #[inline]
     pub fn len(&self) -> usize {
-        self.len
+        (self.word >> SLOT_BITS) as usize
     }
 
     /// Whether the length is 0.
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.len() == 0
     }
 
     /// The size of the slot, and of the longest message that a receive can take.
@@ -139,7 +161,7 @@ impl Buf {
         if len > self.capacity() {
             return Err(Rejection::LocalRange);
         }
-        self.len = len;
+        self.store_len(len);
         Ok(())
     }
 
@@ -161,7 +183,7 @@ impl Buf {
         // SAFETY: The lease is unique and not in flight, no peer has rights to a pool, and the
         // pool's memory is initialised and lives as long as `self`.
         (self.place() == Place::Host)
-            .then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) })
+            .then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) })
     }
 
     /// The first [`len`](Self::len) bytes, unless they are on a GPU.
@@ -169,7 +191,7 @@ impl Buf {
     pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
         // SAFETY: As in `as_slice`, and `self` is borrowed uniquely.
         (self.place() == Place::Host)
-            .then(|| unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) })
+            .then(|| unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) })
     }
 
     /// Copies `bytes` in and sets the length to theirs. To a GPU this blocks until they are there.
@@ -184,7 +206,7 @@ impl Buf {
             return Err(Error::new(ErrorKind::InvalidInput, action, cause));
         }
         self.memory().write(self.offset(), bytes)?;
-        self.len = bytes.len();
+        self.store_len(bytes.len());
         Ok(())
     }
 
@@ -194,7 +216,7 @@ impl Buf {
     ///
     /// If the GPU fails.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.len];
+        let mut bytes = vec![0; self.len()];
         self.memory().read(self.offset(), &mut bytes)?;
         Ok(bytes)
     }
@@ -203,12 +225,12 @@ impl Buf {
 impl Drop for Buf {
     #[inline]
     fn drop(&mut self) {
-        self.slots.free.give(self.slot);
+        self.slots.free.give(self.slot());
     }
 }
 
 impl fmt::Debug for Buf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buf({} of {} bytes, {:?})", self.len, self.capacity(), self.place())
+        write!(f, "Buf({} of {} bytes, {:?})", self.len(), self.capacity(), self.place())
     }
 }

@@ -22,6 +22,12 @@ impl Span {
         Self { ptr: address as *mut u8, len }
     }
 
+    /// A slice, only to be read.
+    #[inline(always)]
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { ptr: bytes.as_ptr().cast_mut(), len: bytes.len() }
+    }
+
     /// What follows the first `count` bytes, which must be there.
     pub fn skip(self, count: usize) -> Self {
         assert!(count <= self.len);
@@ -41,5 +47,27 @@ impl Mapping {
     pub(crate) fn span(&self) -> Span {
         let (address, len) = self.range();
         Span::at(address, len)
+    }
+}
+
+/// Copies a payload, with no call for the shortest.
+///
+/// # Safety
+///
+/// `from` is readable, as many bytes are writable at `to`, and the two do not overlap.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(crate) unsafe fn copy_payload(from: Span, to: *mut u8) {
+    // SAFETY: The caller's promise. The two words cover the payload, and overlap if it is short.
+    unsafe {
+        if (8..=16).contains(&from.len) {
+            for at in [0, from.len - 8] {
+                to.add(at)
+                    .cast::<u64>()
+                    .write_unaligned(from.ptr.add(at).cast::<u64>().read_unaligned());
+            }
+        } else {
+            to.copy_from_nonoverlapping(from.ptr, from.len);
+        }
     }
 }

@@ -165,18 +165,16 @@ impl Submit for Receive<'_> {
         };
         let Self { into: local, peer, reduce, options } = self;
         let target = peer.map_or((0, Id::NONE), |peer| (peer.party.home, peer.party.id));
+        let is_plain = options.are_plain() && reduce.is_none() && into.start.place == Place::Host;
+        if is_plain && port.can_express(target.1) {
+            // SAFETY: `check` found the extent in this memory.
+            return Ok(unsafe { port.express(local, into, options.tag) });
+        }
         let slot = port.claim(options.tag);
         port.slot(slot).hold(local);
-        let is_plain = options.are_plain() && reduce.is_none() && into.start.place == Place::Host;
+        let contested = peer.is_none() && port.has_several_drivers();
+        let work = Work::Receive(Intake { into, reduce, contested });
         // SAFETY: The slot holds the memory.
-        Ok(unsafe {
-            if is_plain && port.is_inline() {
-                port.post_inline(slot, target.1, into)
-            } else {
-                let contested = peer.is_none() && port.has_several_drivers();
-                let work = Work::Receive(Intake { into, reduce, contested });
-                port.dispatch(slot, target, work, Gate::Open, &options)
-            }
-        })
+        Ok(unsafe { port.dispatch(slot, target, work, Gate::Open, &options) })
     }
 }

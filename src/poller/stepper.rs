@@ -6,10 +6,14 @@ use std::time::Duration;
 use crate::config::Idle;
 use crate::driver::Driver;
 use crate::driver::hub::{ALARM_KEY, Mailbox, nanoseconds};
+use crate::driver::request::Glanced;
 use crate::sys::os::clock;
 
 /// Parked links are listened to once in this many passes, as that takes a system call.
 const LISTEN_PASSES: u32 = 512;
+
+/// A glance counts as this many of them.
+const GLANCE_PASSES: u32 = 4;
 
 /// A driver that may sleep offers its core once it has been idle this long, in case the thread that
 /// it waits for needs it.
@@ -52,14 +56,21 @@ impl Stepper {
         if self.driver.is_timing() { self.timed_pass() } else { self.pass(clock::coarse_ns()) }
     }
 
-    /// After a pass that did nothing: see [`Driver::glance`].
-    #[inline]
-    pub fn glance(&mut self) -> bool {
-        let has_worked = self.driver.glance();
-        if has_worked {
+    /// See [`Driver::glance`].
+    #[inline(always)]
+    pub fn glance(&mut self) -> Glanced {
+        if self.driver.has_parked() {
+            // Only a pass listens to parked links, and a glance may be all that a wait makes.
+            if self.until_listening <= GLANCE_PASSES {
+                return Glanced::Nothing;
+            }
+            self.until_listening -= GLANCE_PASSES;
+        }
+        let glanced = self.driver.glance(clock::coarse_ns());
+        if !matches!(glanced, Glanced::Nothing) {
             self.idle_since = 0;
         }
-        has_worked
+        glanced
     }
 
     /// One pass by a thread that comes only now and then.

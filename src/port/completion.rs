@@ -48,9 +48,10 @@ impl Completion {
     /// # Errors
     ///
     /// Its fault. A buffer then goes back to its pool.
-    #[inline]
+    #[inline(always)]
     pub fn into_result(self) -> Result<Self, Fault> {
-        self.result.map(|()| self)
+        self.result?;
+        Ok(self)
     }
 }
 

@@ -15,7 +15,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub use completion::{Completion, Rejected, Token};
-use slots::{Slots, Stage};
+use slots::{Ready, Slots, Stage};
 
 use crate::config::Drive;
 use crate::driver::hub::{Hub, Mailbox};
@@ -51,6 +51,9 @@ pub struct Port {
     lanes: Box<[Lane]>,
     /// Of an inline engine: its driver, and this port's place in it.
     inline: Option<(Box<Stepper>, u16)>,
+    /// Whether the inline driver has been given work since its last pass. A message that it took
+    /// is ready to collect at once, but must not be collected before that pass has sent it.
+    owes_pass: bool,
     engine: EngineId,
     fork: u32,
     /// By slot, room for a message that is sent by copy.
@@ -114,6 +117,7 @@ impl Port {
             slots: Slots::new(shared.id, depth),
             lanes,
             inline,
+            owes_pass: false,
             engine: hub.id,
             fork: hub.fork,
             copies,
@@ -138,12 +142,12 @@ impl Port {
     /// # Errors
     ///
     /// If the token is another port's, or its completion was already collected.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, token: Token) -> Result<Option<Completion>, Rejection> {
-        if self.stage(token)? != Stage::Ready {
+        if self.stage(token)? != Stage::Ready || self.owes_pass {
             self.advance();
         }
-        Ok((self.slots.stage(token) == Stage::Ready).then(|| self.slots.collect(token.slot())))
+        Ok(self.slots.try_collect(token))
     }
 
     /// Collects the completions of all operations that have ended, the oldest first.
@@ -154,7 +158,7 @@ impl Port {
         if self.fork == fork::generation() {
             self.advance();
         }
-        std::iter::from_fn(|| self.slots.first_ready().map(|slot| self.slots.collect(slot)))
+        Ready(&mut self.slots)
     }
 
     /// Waits for an operation, and collects its completion.
@@ -165,15 +169,17 @@ impl Port {
     /// # Errors
     ///
     /// As for [`poll`](Self::poll).
-    #[inline]
+    #[inline(always)]
     pub fn wait(
         &mut self,
         token: Token,
         timeout: Duration,
     ) -> Result<Option<Completion>, Rejection> {
         self.stage(token)?;
-        let has_ended = self.wait_until(timeout, |slots| slots.stage(token) == Stage::Ready);
-        Ok(has_ended.then(|| self.slots.collect(token.slot())))
+        if !self.wait_until(timeout, move |slots| slots.stage(token) == Stage::Ready) {
+            return Ok(None);
+        }
+        Ok(Some(self.slots.collect(token.slot())))
     }
 
     /// Waits for an operation to end, however long that takes, and collects its completion.
@@ -234,12 +240,12 @@ impl Port {
     ///
     /// `None` means that the time ran out. With nothing in flight it waits that long, which is how
     /// an inline engine serves its peers.
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self, timeout: Duration) -> Option<Completion> {
         if self.fork == fork::generation() {
             self.wait_until(timeout, |slots| slots.first_ready().is_some());
         }
-        self.slots.first_ready().map(|slot| self.slots.collect(slot))
+        Ready(&mut self.slots).next()
     }
 
     /// Asks for an operation to end early. It still completes, once its memory is quiet: as
@@ -255,6 +261,7 @@ impl Port {
         if self.stage(token)? != Stage::InFlight {
             return Ok(());
         }
+        self.owes_pass = self.is_inline();
         let mut cancel = |number: u16, slot: &slots::Slot| {
             self.shared.cancelled.raise(number.into(), slot.serial);
             // Any driver may have claimed a receive from any peer, but then it has its message.
@@ -293,7 +300,7 @@ impl Port {
     fn stage(&self, token: Token) -> Result<Stage, Rejection> {
         match self.slots.stage(token) {
             _ if self.fork != fork::generation() => Err(Rejection::Forked),
-            _ if token.port != self.shared.id => Err(Rejection::ForeignToken),
+            _ if !self.slots.is_own(token) => Err(Rejection::ForeignToken),
             Stage::Free => Err(Rejection::StaleToken),
             stage => Ok(stage),
         }
@@ -309,6 +316,7 @@ impl Drop for Port {
         if self.fork == fork::generation() {
             // One of them may say that its memory must be leaked.
             self.take_completions();
+            self.with_stepper(|stepper, _| stepper.driver.admit_express());
         }
         let slots = std::mem::replace(&mut self.slots, Slots::new(0, 0));
         if self.fork != fork::generation() {

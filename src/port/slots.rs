@@ -26,8 +26,6 @@ const NONE: u16 = u16::MAX;
 pub(super) enum Stage {
     Free,
     InFlight,
-    /// An inline driver has taken its message, and has yet to end the pass that sends it.
-    Sent,
     /// It has ended, and is in the list of those to collect.
     Ready,
 }
@@ -74,7 +72,8 @@ impl Slot {
     #[inline(always)]
     pub fn hold(&mut self, local: LocalMemory<'_>) {
         match local.0 {
-            Source::Buf(buf) => self.buf = Some(buf),
+            // A free slot has no buffer to drop.
+            Source::Buf(buf) => std::mem::forget(self.buf.replace(buf)),
             Source::Slice(slice) => {
                 (self.memory, self.holds_more) = (Some(Arc::clone(slice.memory)), true)
             }
@@ -117,10 +116,9 @@ impl Slot {
 pub(super) struct Slots {
     port: u32,
     slots: Box<[Slot]>,
-    /// The slot that was freed last is used first, as its lines are warm.
-    free: Vec<u16>,
-    /// Those that are [`Stage::Sent`].
-    sent: Vec<u16>,
+    /// The free slots, linked by `next`. The one freed last is used first, as its lines are warm.
+    first_free: u16,
+    free: usize,
     /// The list of ready slots, oldest first.
     first: u16,
     last: u16,
@@ -135,7 +133,7 @@ impl Slots {
             holds_more: false,
             driver: 0,
             previous: NONE,
-            next: NONE,
+            next: number + 1,
             group: NONE,
             members: 0,
             tag: 0,
@@ -149,16 +147,8 @@ impl Slots {
             shape: None,
             extras: Extras::default(),
         };
-        let numbers = 0..depth as u16;
-        let slots = numbers.clone().map(slot).collect();
-        Self {
-            port,
-            slots,
-            free: numbers.rev().collect(),
-            sent: Vec::with_capacity(depth),
-            first: NONE,
-            last: NONE,
-        }
+        let slots = (0..depth as u16).map(slot).collect();
+        Self { port, slots, first_free: 0, free: depth, first: NONE, last: NONE }
     }
 
     #[inline(always)]
@@ -172,17 +162,47 @@ impl Slots {
 
     #[inline(always)]
     pub fn free(&self) -> usize {
-        self.free.len()
+        self.free
     }
 
-    /// Takes a free slot, of which there is one.
+    /// Takes a free slot, of which there is one. It has no fault and is in no group.
     #[inline(always)]
-    pub fn claim(&mut self, tag: u64) -> u16 {
-        let number = self.free.pop().expect("the port checked for room");
-        let slot = self.at(number);
-        (slot.serial, slot.stage, slot.tag) = (slot.serial + (1 << 16), Stage::InFlight, tag);
-        (slot.is_receive, slot.group, slot.fault) = (false, NONE, None);
-        number
+    pub fn claim(&mut self, tag: u64) -> (Token, &mut Slot) {
+        // The list ends beyond the last slot, so this fails if there is none.
+        let slot = &mut self.slots[usize::from(self.first_free)];
+        (self.first_free, self.free) = (slot.next, self.free - 1);
+        let serial = slot.serial + (1 << 16);
+        (slot.serial, slot.stage, slot.is_receive, slot.tag) =
+            (serial, Stage::InFlight, false, tag);
+        (Token { port: self.port, serial }, slot)
+    }
+
+    /// Takes a free slot for a message that an inline driver has taken at its submission.
+    #[inline(always)]
+    pub fn claim_sent(&mut self, tag: u64, peer: Id, len: u64) -> Token {
+        let number = self.first_free;
+        let (token, slot) = self.claim(tag);
+        (slot.value, slot.peer, slot.path) = (len, peer, None);
+        self.push_ready(number);
+        token
+    }
+
+    #[inline(always)]
+    fn release(&mut self, number: u16) {
+        let slot = &mut self.slots[usize::from(number)];
+        (slot.stage, slot.next) = (Stage::Free, self.first_free);
+        (self.first_free, self.free) = (number, self.free + 1);
+    }
+
+    #[inline(always)]
+    pub fn is_own(&self, token: Token) -> bool {
+        token.port == self.port
+    }
+
+    /// Collects a token's completion, if it is ready.
+    #[inline(always)]
+    pub fn try_collect(&mut self, token: Token) -> Option<Completion> {
+        if self.stage(token) == Stage::Ready { Some(self.collect(token.slot())) } else { None }
     }
 
     #[inline(always)]
@@ -206,20 +226,15 @@ impl Slots {
         }
     }
 
+    /// Records the success of an express receive.
     #[inline(always)]
-    pub fn note_sent(&mut self, number: u16, peer: Id, len: u64) {
+    pub fn end_plainly(&mut self, number: u16, peer: Id, len: u64) {
         let slot = self.at(number);
-        (slot.stage, slot.value, slot.peer, slot.path) = (Stage::Sent, len, peer, None);
-        self.sent.push(number);
-    }
-
-    /// After a pass of the inline driver: the messages that it had taken have left.
-    #[inline(always)]
-    pub fn release_sent(&mut self) {
-        for index in 0..self.sent.len() {
-            self.push_ready(self.sent[index]);
+        (slot.value, slot.peer, slot.path) = (len, peer, None);
+        if slot.holds_more {
+            slot.let_go();
         }
-        self.sent.clear();
+        self.push_ready(number);
     }
 
     /// The slots in flight that a driver has.
@@ -258,9 +273,9 @@ impl Slots {
     #[cold]
     fn end_member(&mut self, number: u16) {
         let member = self.at(number);
-        member.stage = Stage::Free;
         let Slot { value, peer, path, fault, group, .. } = *member;
-        self.free.push(number);
+        (member.fault, member.group) = (None, NONE);
+        self.release(number);
         let whole = self.at(group);
         // A leak outranks any other fault, as it alone forbids reusing the memory.
         if fault.is_some() && whole.fault.is_none() || fault == Some(Fault::Leaked) {
@@ -285,15 +300,17 @@ impl Slots {
     pub fn collect(&mut self, number: u16) -> Completion {
         let token = self.token(number);
         let slot = self.at(number);
-        slot.stage = Stage::Free;
         let Slot { value, peer, path, tag, previous, next, .. } = *slot;
         let mut result = Ok(());
-        if let Some(fault) = &slot.fault {
-            result = Err(*fault);
+        let mut buf = slot.buf.take();
+        if let Some(fault) = slot.fault {
+            (result, slot.fault) = (Err(fault), None);
+        } else if slot.is_receive
+            && let Some(buf) = &mut buf
+        {
+            buf.set_received_len(value as usize);
         }
-        // A message is never longer than the buffer that took it.
-        let len = (slot.is_receive && result.is_ok()).then_some(value as usize);
-        let buf = slot.buf.take().map(|buf| buf.with_len(len));
+        self.release(number);
         match previous {
             NONE => self.first = next,
             previous => self.at(previous).next = next,
@@ -302,8 +319,20 @@ impl Slots {
             NONE => self.last = previous,
             next => self.at(next).previous = previous,
         }
-        self.free.push(number);
         let peer = (peer != Id::NONE).then_some(PeerId(peer));
         Completion { token, result, value, path, peer, tag, buf }
+    }
+}
+
+/// Collects the ready slots, oldest first.
+pub(super) struct Ready<'a>(pub &'a mut Slots);
+
+impl Iterator for Ready<'_> {
+    type Item = Completion;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Completion> {
+        let first = self.0.first_ready()?;
+        Some(self.0.collect(first))
     }
 }

@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering;
 use super::slots::{Extras, Slot};
 use super::{Port, Token};
 use crate::driver::hub::nanoseconds;
-use crate::driver::request::{Alias, Extent, Gate, Intake, Request, Work};
+use crate::driver::request::{Alias, Extent, Gate, Intake, Request, Sent, Work};
 use crate::error::Rejection;
 use crate::gpu::Latch;
 use crate::memory::Place;
 use crate::memory::id::Id;
 use crate::memory::region::EngineId;
 use crate::memory::window::Spot;
-use crate::op::{After, Options};
+use crate::op::{After, LocalMemory, Options};
 use crate::sys::os::{clock, fork};
 use crate::wire::frame::MAX_WHOLE_BYTES;
 
@@ -65,20 +65,20 @@ impl Port {
     /// Takes a slot, after [`check`](Self::check).
     #[inline(always)]
     pub(crate) fn claim(&mut self, tag: u64) -> u16 {
-        self.slots.claim(tag)
+        self.slots.claim(tag).0.slot()
     }
 
     /// Takes the slot that stands for this many writes.
     pub(crate) fn begin_group(&mut self, tag: u64, members: usize) -> Token {
-        let slot = self.slots.claim(tag);
-        self.slots.make_group(slot, members);
-        self.slots.token(slot)
+        let (token, _) = self.slots.claim(tag);
+        self.slots.make_group(token.slot(), members);
+        token
     }
 
     pub(crate) fn claim_in_group(&mut self, group: Token) -> u16 {
-        let slot = self.slots.claim(0);
-        self.slots.at(slot).group = group.slot();
-        slot
+        let (token, slot) = self.slots.claim(0);
+        slot.group = group.slot();
+        token.slot()
     }
 
     #[inline(always)]
@@ -101,31 +101,39 @@ impl Port {
     #[inline(always)]
     pub(crate) fn try_send(&mut self, peer: Id, bytes: &[u8], tag: u64) -> Option<Token> {
         let (stepper, place) = self.inline.as_mut()?;
-        if !stepper.driver.try_send(*place, peer, bytes) {
-            return None;
-        }
-        let slot = self.slots.claim(tag);
-        self.slots.note_sent(slot, peer, bytes.len() as u64);
-        Some(self.slots.token(slot))
+        self.owes_pass |= stepper.driver.try_send(*place, peer, bytes)? == Sent::InNextPass;
+        Some(self.slots.claim_sent(tag, peer, bytes.len() as u64))
     }
 
-    /// For an inline port, after [`check`](Self::check): posts a plain receive into host memory.
+    /// Whether this port's driver can take a plain receive into host memory as an express one.
+    #[inline(always)]
+    pub(crate) fn can_express(&mut self, peer: Id) -> bool {
+        self.inline.as_mut().is_some_and(|(stepper, _)| stepper.driver.can_express(peer))
+    }
+
+    /// Posts it, after [`check`](Self::check) and [`can_express`](Self::can_express).
     ///
     /// # Safety
     ///
-    /// The slot holds the memory.
+    /// `into` lies in `local`.
     #[inline(always)]
-    pub(crate) unsafe fn post_inline(&mut self, slot: u16, peer: Id, into: Extent) -> Token {
-        let token = self.slots.token(slot);
-        self.slots.at(slot).is_receive = true;
-        if let Some((stepper, place)) = &mut self.inline {
-            stepper.driver.post_receive(*place, token.serial, peer, into.start.address, into.len);
+    pub(crate) unsafe fn express(
+        &mut self,
+        local: LocalMemory<'_>,
+        into: Extent,
+        tag: u64,
+    ) -> Token {
+        let (token, slot) = self.slots.claim(tag);
+        slot.is_receive = true;
+        slot.hold(local);
+        if let Some((stepper, _)) = &mut self.inline {
+            stepper.driver.express(token.serial, into);
         }
         token
     }
 
     #[inline(always)]
-    pub(crate) fn is_inline(&self) -> bool {
+    pub(super) fn is_inline(&self) -> bool {
         self.inline.is_some()
     }
 
@@ -154,8 +162,10 @@ impl Port {
             gate = own.unwrap_or(gate);
         }
         let request = Request { serial: token.serial, peer, deadline_ns, gate, latch, work };
-        if let Some((stepper, place)) = &mut self.inline {
-            stepper.driver.submit(*place, request, clock::precise_ns());
+        if let Some(&(_, place)) = self.inline.as_ref() {
+            self.owes_pass = true;
+            let now_ns = clock::precise_ns();
+            self.with_stepper(|stepper, _| stepper.driver.submit(place, request, now_ns));
             return token;
         }
         if matches!(work, Work::Receive(Intake { contested: true, .. })) {
@@ -181,8 +191,7 @@ impl super::Lane {
     fn send(&mut self, request: Request) {
         // The channel has room for every slot, so this fails only once the driver has gone. The
         // port then ends the operation itself.
-        self.end.requests.send(request).ok();
-        self.end.requests.publish();
+        self.end.requests.send_at_once(request).ok();
         self.mailbox.wake();
     }
 }

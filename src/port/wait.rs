@@ -1,18 +1,22 @@
 //! How a port learns of completions, and how it waits for them.
 
+use std::hint::spin_loop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use super::Port;
 use super::slots::Slots;
 use crate::driver::hub::nanoseconds;
-use crate::driver::request::Done;
+use crate::driver::request::{Done, Glanced};
 use crate::memory::id::Id;
 use crate::poller::{Pollers, Stepper};
 use crate::sys::os::{clock, futex};
 
 /// A wait looks at the clock once in this many turns, so that a short one never does.
-const TURNS_PER_LOOK: u32 = 64;
+const TURNS_PER_LOOK: u32 = 8;
+
+/// How often a turn looks for a poller's completions, with a pause after each look.
+const LOOKS: u32 = 16;
 
 /// After this long a waiter offers its core between turns, in case it shares it with a poller.
 const YIELD_NS: u64 = 5_000;
@@ -27,7 +31,7 @@ impl Port {
     pub(super) fn advance(&mut self) -> bool {
         let has_worked =
             self.with_stepper(|stepper, _| stepper.inline_pass()).is_some_and(|work| work > 0);
-        self.slots.release_sent();
+        self.owes_pass = false;
         self.take_completions();
         if self.pollers.is_stopping() {
             self.wind_down();
@@ -37,7 +41,10 @@ impl Port {
 
     /// Runs an inline driver. If it panics, the engine stops and the caller lives on.
     #[inline(always)]
-    fn with_stepper<R>(&mut self, run: impl FnOnce(&mut Stepper, &Pollers) -> R) -> Option<R> {
+    pub(super) fn with_stepper<R>(
+        &mut self,
+        run: impl FnOnce(&mut Stepper, &Pollers) -> R,
+    ) -> Option<R> {
         let (stepper, _) = self.inline.as_mut()?;
         let outcome = catch_unwind(AssertUnwindSafe(|| run(stepper, &self.pollers))).ok();
         if outcome.is_none() {
@@ -53,11 +60,23 @@ impl Port {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn take_completions(&mut self) {
         for lane in &mut self.lanes {
             while let Some(done) = lane.end.completions.take() {
-                self.slots.end(done);
+                match &mut self.inline {
+                    _ if done.slot != Done::RUN => self.slots.end(done),
+                    Some((stepper, _)) => {
+                        let entries = stepper.driver.express_receives();
+                        let (first, end) = ((done.value >> 32) as usize, done.value as u32);
+                        for count in first..first + end.wrapping_sub(first as u32) as usize {
+                            let entry = entries[count & (entries.len() - 1)];
+                            self.slots.end_plainly(entry.serial as u16, done.peer, entry.len);
+                        }
+                    }
+                    // The driver has panicked, and these receives fail with the rest.
+                    None => {}
+                }
             }
         }
     }
@@ -65,6 +84,7 @@ impl Port {
     /// Once every driver has stopped, ends the operations that none of them came to see.
     #[cold]
     fn wind_down(&mut self) {
+        self.with_stepper(|stepper, _| stepper.driver.admit_express());
         self.retire_inline(false);
         let Some(&fault) = self.hub().stopped.get() else { return };
         self.take_completions();
@@ -90,7 +110,44 @@ impl Port {
         timeout: Duration,
         mut has_ended: impl FnMut(&Slots) -> bool,
     ) -> bool {
-        has_ended(&self.slots) || self.keep_waiting(timeout, has_ended)
+        if !self.owes_pass
+            && (has_ended(&self.slots)
+                || !timeout.is_zero() && self.glance() && has_ended(&self.slots))
+        {
+            return true;
+        }
+        self.keep_waiting(timeout, has_ended)
+    }
+
+    /// Watches for a moment with no pass, and says whether anything came.
+    #[inline(never)]
+    fn glance(&mut self) -> bool {
+        if !self.is_inline() {
+            return self.watch_pollers();
+        }
+        match self.with_stepper(
+            #[inline(always)]
+            |stepper, _| stepper.glance(),
+        ) {
+            Some(Glanced::Message { slot, len, peer }) => {
+                self.slots.end_plainly(slot, peer, len.into())
+            }
+            Some(Glanced::Slots) => self.take_completions(),
+            Some(Glanced::Nothing) | None => return false,
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn watch_pollers(&mut self) -> bool {
+        for _ in 0..LOOKS {
+            if self.lanes.iter().any(|lane| lane.end.completions.has_news()) {
+                self.take_completions();
+                return true;
+            }
+            spin_loop();
+        }
+        false
     }
 
     #[inline(never)]
@@ -109,8 +166,7 @@ impl Port {
                     return true;
                 }
                 has_worked |= is_busy;
-                if !is_busy && self.with_stepper(|stepper, _| stepper.glance()) == Some(true) {
-                    self.take_completions();
+                if !is_busy && turns > 1 && self.glance() {
                     if has_ended(&self.slots) {
                         return true;
                     }

@@ -3,25 +3,69 @@
 //! crossbeam's `try_recv` spins while a sender is descheduled in mid-send. So the one sender
 //! publishes a count after sending, and the receiver takes only counted entries. Polling an empty
 //! channel is then one load, of a line that nothing else writes.
+//!
+//! A crossbeam send first waits for the line of its slot, which the receiver wrote last. So two
+//! *hatches* stand beside the channel. An entry goes through one if the receiver keeps up, and the
+//! sender fetches the other's lines while it would be waiting anyway.
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
-use super::shim::{AtomicU64, Ordering, ordering};
+use super::shim::{AtomicU64, Ordering, UnsafeCell, ordering};
+use crate::sys::copy::{LINE_BYTES, prefetch, prefetch_to_write};
+
+struct Shared<T> {
+    /// The count of pokes above that of entries.
+    counts: CachePadded<AtomicU64>,
+    hatches: [CachePadded<Hatch<T>>; 2],
+}
+
+#[repr(C)]
+struct Hatch<T> {
+    /// [`EMPTY`], or how many entries were sent before this one.
+    position: AtomicU64,
+    entry: UnsafeCell<MaybeUninit<T>>,
+}
+
+const EMPTY: u64 = u64::MAX;
+
+// SAFETY: The position hands the entry to the one receiver, and the hatch back to the one sender.
+unsafe impl<T: Send> Sync for Hatch<T> {}
+
+impl<T> Shared<T> {
+    /// The hatch for the entry that follows this many.
+    #[inline(always)]
+    fn hatch(&self, position: u32) -> &Hatch<T> {
+        &self.hatches[position as usize % 2]
+    }
+}
+
+impl<T> Hatch<T> {
+    #[inline(always)]
+    fn each_line(&self, fetch: impl Fn(*const u8)) {
+        let first = std::ptr::from_ref(self).cast::<u8>();
+        (0..size_of::<Self>()).step_by(LINE_BYTES).for_each(|at| fetch(first.wrapping_add(at)));
+    }
+}
 
 /// A channel with room for `capacity` entries, at least 1.
 pub(crate) fn channel<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
     let (entries_in, entries_out) = crossbeam_channel::bounded(capacity);
-    let shared = Arc::new(CachePadded::new(AtomicU64::new(0)));
+    let hatch = |_| {
+        let entry = UnsafeCell::new(MaybeUninit::uninit());
+        CachePadded::new(Hatch { position: AtomicU64::new(EMPTY), entry })
+    };
+    let counts = CachePadded::new(AtomicU64::new(0));
+    let shared = Arc::new(Shared { counts, hatches: [0, 1].map(hatch) });
     let sender = Sender { entries: entries_in, shared: Arc::clone(&shared), sent: 0, pokes: 0 };
     (sender, Receiver { entries: entries_out, shared, counted: 0, taken: 0 })
 }
 
 pub(crate) struct Sender<T> {
     entries: crossbeam_channel::Sender<T>,
-    /// `pokes` above `sent`.
-    shared: Arc<CachePadded<AtomicU64>>,
+    shared: Arc<Shared<T>>,
     sent: u32,
     pokes: u32,
 }
@@ -35,11 +79,29 @@ impl<T> Sender<T> {
         Ok(())
     }
 
+    /// Sends and publishes, through a hatch if it is free. An entry left there is never dropped.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, entry: T) -> Result<(), T> {
+        let hatch = self.shared.hatch(self.sent);
+        // Acquire: pairs with the Release in `take`, after which the entry may be overwritten.
+        if hatch.position.load(ordering("hatch free", Ordering::Acquire)) != EMPTY {
+            return self.send(entry).map(|()| self.publish());
+        }
+        // SAFETY: The receiver touches an entry only once its position has been counted.
+        hatch.entry.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(entry)) });
+        // Relaxed: `publish` orders it.
+        hatch.position.store(self.sent.into(), Ordering::Relaxed);
+        self.sent = self.sent.wrapping_add(1);
+        self.publish();
+        self.shared.hatch(self.sent).each_line(prefetch_to_write);
+        Ok(())
+    }
+
     #[inline]
     pub fn publish(&mut self) {
         let word = u64::from(self.pokes) << 32 | u64::from(self.sent);
         // Release: pairs with the Acquire in `look`, for the entries and for what a poke is about.
-        self.shared.store(word, ordering("counted publish", Ordering::Release));
+        self.shared.counts.store(word, ordering("counted publish", Ordering::Release));
     }
 
     /// Tells the receiver of something outside the channel. It needs no room.
@@ -55,7 +117,7 @@ impl<T> Sender<T> {
 
 pub(crate) struct Receiver<T> {
     entries: crossbeam_channel::Receiver<T>,
-    shared: Arc<CachePadded<AtomicU64>>,
+    shared: Arc<Shared<T>>,
     counted: u64,
     taken: u32,
 }
@@ -71,14 +133,20 @@ impl<T> Receiver<T> {
     #[inline]
     pub fn has_news(&self) -> bool {
         // Relaxed: only a hint.
-        self.shared.load(Ordering::Relaxed) != self.counted
+        self.shared.counts.load(Ordering::Relaxed) != self.counted
+    }
+
+    /// Starts to load the next entry, if it is in a hatch.
+    #[inline]
+    pub fn expect(&self) {
+        self.shared.hatch(self.taken).each_line(prefetch);
     }
 
     /// Reads the count. After `Some`, the caller takes entries until there are none.
     #[inline]
     pub fn look(&mut self) -> Option<News> {
         // Acquire: pairs with the Release in `publish`.
-        let word = self.shared.load(ordering("counted look", Ordering::Acquire));
+        let word = self.shared.counts.load(ordering("counted look", Ordering::Acquire));
         let before = std::mem::replace(&mut self.counted, word);
         (word != before).then_some(News { poked: word >> 32 != before >> 32 })
     }
@@ -89,7 +157,16 @@ impl<T> Receiver<T> {
         if self.taken == self.counted as u32 {
             return None;
         }
-        self.taken = self.taken.wrapping_add(1);
-        self.entries.try_recv().ok()
+        let (hatch, position) = (self.shared.hatch(self.taken), self.taken);
+        self.taken = position.wrapping_add(1);
+        // Relaxed: `look` has ordered the position of a counted entry, and no other is equal.
+        if hatch.position.load(Ordering::Relaxed) != u64::from(position) {
+            return self.entries.try_recv().ok();
+        }
+        // SAFETY: The sender wrote it before it was counted, and leaves it alone until the store.
+        let entry = hatch.entry.with(|cell| unsafe { cell.read().assume_init() });
+        // Release: pairs with the Acquire in `send_at_once`.
+        hatch.position.store(EMPTY, ordering("hatch taken", Ordering::Release));
+        Some(entry)
     }
 }

@@ -35,7 +35,7 @@ impl<T: Copy> Giver<T> {
     /// # Safety
     ///
     /// The taking of all but `capacity - 1` of the values given so far happened before this call.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn give(&mut self, value: T) {
         let entry = &self.entries[self.given as usize & (self.entries.len() - 1)];
         // SAFETY: By the caller's promise the taker has finished with this entry, and it does not
@@ -53,6 +53,14 @@ pub(crate) struct Taker<T> {
 }
 
 impl<T: Copy> Taker<T> {
+    /// Whether `take` would find something.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        let entry = &self.entries[self.taken as usize & (self.entries.len() - 1)];
+        // Relaxed: only a hint.
+        entry.stamp.load(Ordering::Relaxed) == self.taken + 1
+    }
+
     #[inline]
     pub fn take(&mut self) -> Option<T> {
         let entry = &self.entries[self.taken as usize & (self.entries.len() - 1)];

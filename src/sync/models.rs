@@ -62,6 +62,29 @@ fn loom_completions_arrive_whole_and_entries_are_reused_safely() {
     });
 }
 
+/// The third entry finds the first one's hatch free again, or goes through the channel.
+#[test]
+fn loom_entries_keep_their_order_through_hatches_and_channel() {
+    holds_and_needs(&["hatch free", "hatch taken", "counted publish", "counted look"], || {
+        let (mut sender, mut receiver) = counted::channel::<u64>(1);
+        let taker = thread::spawn(move || {
+            let mut taken = Vec::new();
+            while taken.len() < 3 {
+                match receiver.look() {
+                    Some(_) => taken.extend(std::iter::from_fn(|| receiver.take())),
+                    None => thread::yield_now(),
+                }
+            }
+            taken
+        });
+        sender.send_at_once(1).unwrap();
+        sender.send_at_once(2).unwrap();
+        thread::yield_now();
+        sender.send_at_once(3).unwrap();
+        assert_eq!(taker.join().unwrap(), [1, 2, 3]);
+    });
+}
+
 #[test]
 fn loom_a_sleeper_sees_the_work_or_is_woken() {
     holds_and_needs(&["bell listen", "bell ring"], || {

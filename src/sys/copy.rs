@@ -20,6 +20,23 @@ pub(crate) fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+/// Starts to take the line at `address` from other cores, for a store that will follow.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: A prefetch never faults, and a CPU without this one skips it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: A prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}
+
 /// Copies `lines` lines for each pair of source and destination, past the caches, so that the
 /// destination is not read first. The pairs take turns, and so wait for memory together.
 ///

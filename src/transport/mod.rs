@@ -19,7 +19,7 @@ use arrayvec::ArrayVec;
 use crate::error::Fault;
 use crate::memory::batch::Batch;
 pub(crate) use crate::memory::region::Keyed;
-use crate::memory::span::Span;
+use crate::memory::span::{Span, copy_payload};
 
 /// No slot of any lane is smaller than this.
 pub(crate) const MIN_SLOT_BYTES: usize = 2048;
@@ -54,6 +54,25 @@ pub(crate) trait Link: Send {
     /// `len` is not 0.
     fn publish(&mut self, lane: Lane, len: usize);
 
+    /// Publishes one word and a payload as a slot of the message lane and flushes, if there is room.
+    /// Together they are shorter than [`MIN_SLOT_BYTES`].
+    fn send_now(&mut self, head: u64, payload: &[u8]) -> bool {
+        let Some(slot) = self.vacant(Lane::Message) else { return false };
+        let words = payload.len().div_ceil(8);
+        let (to, len) = (slot.ptr.cast::<u64>(), 8 + 8 * words);
+        assert!(len <= slot.len);
+        // SAFETY: The vacant slot is aligned, long enough, and ours to write.
+        unsafe {
+            to.add(words).write(0);
+            to.write(head);
+            copy_payload(Span::of(payload), to.add(1).cast());
+        }
+        self.publish(Lane::Message, len);
+        // A failure is kept for the next pass.
+        self.flush().ok();
+        true
+    }
+
     /// Whether `publish_with` avoids a copy for spans of this length.
     fn gathers(&self, _span_bytes: usize) -> bool {
         false
@@ -76,6 +95,12 @@ pub(crate) trait Link: Send {
 
     /// The oldest slot that has arrived, aligned to 8. It stays the same slot until it is released.
     fn arrived(&mut self, lane: Lane) -> Option<Span>;
+
+    /// If slots show with no `poll`: looks this often for one of the message lane, and returns it as
+    /// `arrived` would. It gives up as soon as the bulk lane has one.
+    fn await_message(&mut self, _looks: usize) -> Option<Span> {
+        None
+    }
 
     /// Gives the arrived slot back, and in time its credit to the peer.
     fn release(&mut self, lane: Lane);

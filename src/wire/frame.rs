@@ -56,12 +56,12 @@ pub(crate) enum Frame {
 
 /// The size of a frame with this much payload.
 pub(crate) const fn framed_bytes(payload_bytes: usize) -> usize {
-    WORD_BYTES + payload_bytes.next_multiple_of(WORD_BYTES)
+    WORD_BYTES + ((payload_bytes + WORD_BYTES - 1) & !(WORD_BYTES - 1))
 }
 
 impl Frame {
     /// The frame's first word.
-    #[inline]
+    #[inline(always)]
     pub fn head(self) -> u64 {
         let (kind, value) = match self {
             Self::Whole(len) => (1, len as u64),
@@ -125,6 +125,14 @@ impl Frame {
             13 => Self::Resume(value),
             _ => return None,
         })
+    }
+
+    /// The length of the message, if this is the first word of a [`Whole`](Self::Whole).
+    #[inline(always)]
+    pub fn whole_len(head: u64) -> Option<usize> {
+        // The kind moves to the top, so that one comparison checks it and the length.
+        let len = (head ^ Self::Whole(0).head()).rotate_right(8);
+        (len <= MAX_WHOLE_BYTES as u64).then_some(len as usize)
     }
 
     /// How many bytes follow the frame's words, before padding.

@@ -99,7 +99,11 @@ impl Side {
     /// The completion of an operation, good or bad.
     #[inline(always)]
     pub fn wait(&mut self, token: Token) -> Outcome<Completion> {
-        self.port.wait(token, self.patience)?.ok_or_else(no_answer)
+        match self.port.wait(token, self.patience) {
+            Ok(Some(done)) => Ok(done),
+            Ok(None) => Err(no_answer()),
+            Err(rejection) => Err(rejection.into()),
+        }
     }
 
     /// The completion of an operation that must succeed.

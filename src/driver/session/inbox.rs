@@ -1,7 +1,7 @@
 //! The frames of messages that no receive has taken yet, as they arrived.
 
-use super::{copy_payload, next_frame};
-use crate::memory::span::Span;
+use super::next_frame;
+use crate::memory::span::{Span, copy_payload};
 use crate::wire::frame::{Frame, MAX_FRAME_BYTES, WORD_BYTES, framed_bytes};
 
 /// A ring of frames. One that starts before the end runs on past it, so each lies together.

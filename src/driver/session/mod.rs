@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod express;
 mod inbox;
 mod notes;
 mod paths;
@@ -30,11 +31,12 @@ use super::hub::Notice;
 use super::ops::{OpId, Queue, State};
 use super::party::{Party, Terms};
 use super::rail::Broken;
-use super::request::Work;
+use super::request::{Glanced, Work};
 use crate::config::{Settings, Transport};
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::memory::span::Span;
+use crate::sys::copy::{LINE_BYTES, prefetch};
 use crate::transport::{Lane, Link};
 use crate::wire::frame::{Frame, WORD_BYTES};
 
@@ -44,6 +46,8 @@ const SLOTS_PER_PASS: usize = 32;
 pub(super) struct Session {
     peer: Id,
     shares_memory: bool,
+    /// Whether a glance has taken all of the arrived slot.
+    owes_release: bool,
     stream: Stream,
     sending: Sending,
     receiving: Receiving,
@@ -58,6 +62,13 @@ pub(super) struct Session {
     refusal: Option<Fault>,
     end: Option<End>,
     party: Arc<Party>,
+}
+
+/// How much of a slot has been taken.
+enum Taken {
+    Whole,
+    /// It stays in its link until the next pass.
+    Part,
 }
 
 /// How far the end of a lost peer's session has come.
@@ -75,6 +86,7 @@ impl Session {
         Self {
             peer: party.id,
             shares_memory: matches!(party.transport, Transport::Shm | Transport::Local),
+            owes_release: false,
             stream: Stream::new(is_verbs.then_some(party.terms.message_slots as usize)),
             sending: Sending::new(party.terms.inbox_bytes),
             receiving: Receiving::new(Terms::of(settings).inbox_bytes),
@@ -94,6 +106,11 @@ impl Session {
         self.peer
     }
 
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.end.is_some()
+    }
+
     /// Whether a slot shows in its link with no poll.
     #[inline(always)]
     pub fn shares_memory(&self) -> bool {
@@ -104,13 +121,20 @@ impl Session {
     #[inline]
     pub fn step(&mut self, cx: &mut Context, mut link: Option<&mut dyn Link>) -> usize {
         let mut work = 0;
-        if let Some(link) = &mut link
-            && let Some(slot) = link.arrived(Lane::Message)
+        self.receiving.batch = 0;
+        if std::mem::take(&mut self.owes_release)
+            && let Some(link) = &mut link
         {
-            work += self.take_slots(cx, *link, slot);
+            self.release_slot(*link);
         }
         if self.receiving.has_backlog() {
             work += self.drain_inbox(cx);
+        }
+        if let Some(link) = &mut link
+            && !self.has_had_enough(cx)
+            && let Some(slot) = link.arrived(Lane::Message)
+        {
+            work += self.take_slots(cx, *link, slot);
         }
         work += self.take_reports(cx);
         if self.revocations.have_work(&self.party) {
@@ -130,44 +154,100 @@ impl Session {
     /// Takes the slots of the message lane, from one that has arrived.
     #[inline(never)]
     pub fn take_slots(&mut self, cx: &mut Context, link: &mut dyn Link, first: Span) -> usize {
-        let (mut next, mut taken) = (Some(first), 0);
-        while let Some(slot) = next {
-            if self.end.is_none() && self.take_slot(cx, slot).is_err() {
-                self.break_off(cx);
+        let (mut slot, mut taken) = (first, 0);
+        loop {
+            taken += 1;
+            match self.take_slot(cx, slot) {
+                Ok(Taken::Whole) => {}
+                Ok(Taken::Part) => break,
+                Err(Broken) => self.break_off(cx),
             }
             link.release(Lane::Message);
-            taken += 1;
             // Looking at the next slot costs a cache miss. A caller with no other receive posted is
             // waiting for this message, and should not wait for that.
-            let wants_more = !self.receiving.posted.is_empty()
-                || !cx.any_receives.is_empty()
-                || self.receiving.is_in_mid_message();
+            let wants_more = self.has_receives(cx) || self.receiving.is_in_mid_message();
             let goes_on = wants_more && taken < SLOTS_PER_PASS;
-            next = goes_on.then(|| link.arrived(Lane::Message)).flatten();
+            let Some(next) = goes_on.then(|| link.arrived(Lane::Message)).flatten() else { break };
+            slot = next;
         }
         self.launch_landing(cx);
         taken
     }
 
+    /// Waits a moment for a slot, on shared memory, in place of a pass that has nothing else to do.
     #[inline(always)]
-    fn take_slot(&mut self, cx: &mut Context, mut slot: Span) -> Result<(), Broken> {
+    pub fn glance(&mut self, cx: &mut Context, link: &mut dyn Link, looks: usize) -> Glanced {
+        if self.receiving.owes_credit() || self.revocations.have_work(&self.party) {
+            return Glanced::Nothing;
+        }
+        self.stream.end_burst();
+        if std::mem::take(&mut self.owes_release) {
+            self.release_slot(link);
+        }
+        let is_next = self.stream.read_bytes == 0 && self.is_express_next(cx);
+        let Some(slot) = link.await_message(looks) else { return Glanced::Nothing };
+        if is_next && let Some(entry) = self.land_alone(cx, slot) {
+            // Giving the slot back can wait until the message has been answered.
+            self.owes_release = true;
+            return Glanced::Message {
+                slot: entry.serial as u16,
+                len: entry.len as u32,
+                peer: self.peer,
+            };
+        }
+        self.receiving.batch = 0;
+        self.take_slots(cx, link, slot);
+        Glanced::Slots
+    }
+
+    #[inline(always)]
+    fn release_slot(&mut self, link: &mut dyn Link) {
+        self.stream.count_taken();
+        link.release(Lane::Message);
+    }
+
+    #[inline(always)]
+    fn take_slot(&mut self, cx: &mut Context, mut slot: Span) -> Result<Taken, Broken> {
+        if self.end.is_some() {
+            return Ok(Taken::Whole);
+        }
         if !self.stream.is_resumed() {
             return match next_frame(&mut slot)? {
-                (Frame::Resume(taken), _) => self.stream.resume(taken),
+                (Frame::Resume(taken), _) => self.stream.resume(taken).map(|()| Taken::Whole),
                 _ => Err(Broken),
             };
         }
-        self.stream.count_taken();
-        while slot.len > 0 {
-            match next_frame(&mut slot)? {
-                (
-                    frame @ (Frame::Whole(_) | Frame::Begin(_) | Frame::Chunk(_) | Frame::Abandon),
-                    payload,
-                ) => self.take_message_frame(cx, frame, payload)?,
-                (frame, _) => self.take_other_frame(cx, frame)?,
-            }
+        if self.stream.read_bytes > slot.len {
+            return Err(Broken);
         }
-        Ok(())
+        (LINE_BYTES..slot.len).step_by(LINE_BYTES).for_each(|at| prefetch(slot.skip(at).ptr));
+        let mut unread = slot.skip(self.stream.read_bytes);
+        while unread.len > 0 {
+            let rest = self.land_express(cx, unread);
+            if rest.len == 0 {
+                break;
+            }
+            if self.has_had_enough(cx) {
+                self.stream.read_bytes = slot.len - rest.len;
+                return Ok(Taken::Part);
+            }
+            unread = self.take_frame(cx, rest)?;
+        }
+        self.stream.count_taken();
+        Ok(Taken::Whole)
+    }
+
+    /// Takes a frame of any kind, and returns what follows it.
+    #[inline(never)]
+    fn take_frame(&mut self, cx: &mut Context, mut frames: Span) -> Result<Span, Broken> {
+        match next_frame(&mut frames)? {
+            (
+                frame @ (Frame::Whole(_) | Frame::Begin(_) | Frame::Chunk(_) | Frame::Abandon),
+                payload,
+            ) => self.take_message_frame(cx, frame, payload)?,
+            (frame, _) => self.take_other_frame(cx, frame)?,
+        }
+        Ok(frames)
     }
 
     #[inline(never)]
@@ -344,10 +424,6 @@ impl Session {
             self.abort_where(cx, cause, |_| true);
             work += 1;
         }
-        if self.is_gone() {
-            // Only a notice makes the driver look for cells that have ended.
-            cx.discard(Box::new(()));
-        }
         work
     }
 
@@ -369,6 +445,11 @@ impl Session {
             && has_no_timer
             && !self.is_gone()
             && self.end != Some(End::Shutting)
+    }
+
+    /// Whether a glance can stand in for a pass, if the session is at rest.
+    pub fn can_glance(&self) -> bool {
+        self.shares_memory && self.end.is_none() && !self.receiving.has_backlog()
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -398,25 +479,4 @@ fn next_frame(slot: &mut Span) -> Result<(Frame, Span), Broken> {
     let payload = slot.first(frame.payload_bytes());
     *slot = slot.skip(padded);
     Ok((frame, payload))
-}
-
-/// Copies a payload, with no call for the shortest.
-///
-/// # Safety
-///
-/// `from` is readable, as many bytes are writable at `to`, and the two do not overlap.
-#[inline(always)]
-unsafe fn copy_payload(from: Span, to: *mut u8) {
-    // SAFETY: The caller's promise. The two words cover the payload, and overlap if it is short.
-    unsafe {
-        if (WORD_BYTES..=2 * WORD_BYTES).contains(&from.len) {
-            for at in [0, from.len - WORD_BYTES] {
-                to.add(at)
-                    .cast::<u64>()
-                    .write_unaligned(from.ptr.add(at).cast::<u64>().read_unaligned());
-            }
-        } else {
-            to.copy_from_nonoverlapping(from.ptr, from.len);
-        }
-    }
 }

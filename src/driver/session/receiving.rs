@@ -3,8 +3,8 @@
 //! A receive's port keeps its memory alive until it completes. Every `unsafe` block here rests on
 //! that, and on the message being no longer than the receive.
 
+use super::Session;
 use super::inbox::Inbox;
-use super::{Session, copy_payload};
 use crate::driver::context::Context;
 use crate::driver::ops::{Op, OpId, Queue, State};
 use crate::driver::rail::Broken;
@@ -13,11 +13,14 @@ use crate::error::Fault;
 use crate::gpu::copier::{STAGE_BYTES, Stage};
 use crate::memory::Place;
 use crate::memory::batch::{Batch, Piece};
-use crate::memory::span::Span;
+use crate::memory::span::{Span, copy_payload};
 use crate::reduce::combine;
 use crate::transport::Link;
 use crate::wire::frame::{Frame, MAX_FRAME_BYTES, WORD_BYTES, framed_bytes};
 use crate::wire::parcel::PASS_BYTES;
+
+/// A caller that takes this many messages in one pass is taken to post receives for more at once.
+const BATCH_MESSAGES: u64 = 32;
 
 pub(super) struct Receiving {
     /// Receives that name this peer.
@@ -34,6 +37,8 @@ pub(super) struct Receiving {
     /// The receive that is taking a message. Without one, chunks are dropped.
     landing: Option<Landing>,
     is_in_backlog: bool,
+    /// How many messages have met their receives in this pass.
+    pub batch: u64,
 }
 
 struct Landing {
@@ -59,6 +64,7 @@ impl Receiving {
             begin_at: None,
             landing: None,
             is_in_backlog: false,
+            batch: 0,
         }
     }
 
@@ -77,6 +83,23 @@ impl Receiving {
         self.freed >= self.return_at
     }
 
+    /// Whether the next frame must start a message, and no earlier message is still here.
+    #[inline(always)]
+    pub fn is_between_messages(&self) -> bool {
+        self.expected == 0 && self.landing.is_none() && self.inbox.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn peer_credit(&self) -> usize {
+        self.peer_credit
+    }
+
+    /// Accounts for frames that went straight to their receives.
+    #[inline(always)]
+    pub fn pass_through(&mut self, bytes: usize) {
+        (self.peer_credit, self.freed) = (self.peer_credit - bytes, self.freed + bytes);
+    }
+
     /// Makes sure that no receive meets the message that will never be whole.
     fn skip_unfinished(&mut self) {
         if let Some(at) = self.begin_at.take().filter(|_| self.expected > 0) {
@@ -92,14 +115,30 @@ fn intake_of(op: &Op) -> &Intake {
 }
 
 impl Session {
-    #[inline(always)]
-    pub fn post_receive(&mut self, cx: &mut Context, id: OpId) {
-        cx.receives_posted += 1;
-        cx.ops[id].stamp = cx.receives_posted;
+    fn queue_receive(&mut self, cx: &mut Context, id: OpId) {
+        cx.stamp_receive(id);
         self.receiving.posted.push(&mut cx.ops, id);
+    }
+
+    pub fn post_receive(&mut self, cx: &mut Context, id: OpId) {
+        self.queue_receive(cx, id);
         if self.receiving.has_backlog() || self.end.is_some() {
             self.drain_inbox(cx);
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_receives(&self, cx: &Context) -> bool {
+        !self.receiving.posted.is_empty()
+            || !cx.any_receives.is_empty()
+            || cx.express.awaits(self.peer)
+    }
+
+    /// Whether a batch has used up the receives. What follows it then stays in the link until the
+    /// next pass, which saves it a copy through the inbox if there are new ones by then.
+    #[inline(always)]
+    pub(super) fn has_had_enough(&self, cx: &Context) -> bool {
+        self.receiving.batch >= BATCH_MESSAGES && !self.has_receives(cx)
     }
 
     /// The driver has taken this session from its backlog, for a receive from any peer.
@@ -171,6 +210,11 @@ impl Session {
 
     /// The peer is lost, so nothing more arrives.
     pub(super) fn close_inbox(&mut self, cx: &mut Context) {
+        while cx.express.peer == self.peer
+            && let Some(id) = cx.express.admit(&mut cx.ops)
+        {
+            self.queue_receive(cx, id);
+        }
         self.receiving.skip_unfinished();
         self.drain_inbox(cx);
     }
@@ -194,7 +238,8 @@ impl Session {
                 if start.place == Place::Host && reduce.is_none() {
                     // SAFETY: See the top of this module. The payload is in a slot or the inbox.
                     unsafe { copy_payload(payload, start.address as *mut u8) };
-                    self.count_received(cx, id, len as u64);
+                    cx.ops[id].value = len as u64;
+                    self.count_received(1, len as u64);
                     cx.ops.finish(id);
                     true
                 } else {
@@ -241,6 +286,11 @@ impl Session {
                     cx.ops[any].request.peer = self.peer;
                     any
                 }
+                _ if cx.express.awaits(self.peer) => {
+                    let id = cx.express.admit(&mut cx.ops)?;
+                    cx.ops[id].request.peer = self.peer;
+                    id
+                }
                 _ => {
                     if !std::mem::replace(&mut self.receiving.is_in_backlog, true) {
                         cx.backlog.push_back(self.peer.index());
@@ -260,10 +310,10 @@ impl Session {
     }
 
     #[inline(always)]
-    fn count_received(&self, cx: &mut Context, id: OpId, len: u64) {
-        cx.ops[id].value = len;
-        self.party.counters.messages_received.add(1);
-        self.party.counters.message_bytes_received.add(len);
+    pub(super) fn count_received(&mut self, messages: u64, bytes: u64) {
+        self.receiving.batch += messages;
+        self.party.counters.messages_received.add(messages);
+        self.party.counters.message_bytes_received.add(bytes);
     }
 
     #[inline(never)]
@@ -315,7 +365,8 @@ impl Session {
             self.launch_landing(cx);
         }
         if let Some(Landing { id, len, .. }) = self.receiving.landing.take_if(|_| is_whole) {
-            self.count_received(cx, id, len);
+            cx.ops[id].value = len;
+            self.count_received(1, len);
             self.complete(cx, id);
         }
         true

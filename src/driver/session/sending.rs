@@ -5,7 +5,7 @@ use crate::driver::context::Context;
 use crate::driver::gpus::{Attempt, Gathered, STALL_NS};
 use crate::driver::ops::{OpId, Queue, State};
 use crate::driver::rail::Broken;
-use crate::driver::request::{Extent, Transfer, Work};
+use crate::driver::request::{Extent, Sent, Transfer, Work};
 use crate::gpu::copier::STAGE_BYTES;
 use crate::memory::Place;
 use crate::memory::batch::{Batch, Piece};
@@ -77,19 +77,37 @@ fn message_of(work: &Work) -> Extent {
 }
 
 impl Session {
-    /// Sends a short message at once, if nothing is ahead of it and there is room.
+    /// Takes a short message at once, if nothing is ahead of it and there is room.
     #[inline(always)]
-    pub fn try_send(&mut self, link: &mut dyn Link, bytes: &[u8]) -> bool {
-        let payload = Span { ptr: bytes.as_ptr().cast_mut(), len: bytes.len() };
-        let is_clear =
-            !self.sending.has_frames() && self.refusal.is_none() && bytes.len() <= MAX_WHOLE_BYTES;
-        // SAFETY: The payload is a slice.
-        if !is_clear || !unsafe { self.write_whole(link, payload) } {
-            return false;
+    pub fn try_send(&mut self, link: &mut dyn Link, message: &[u8]) -> Option<Sent> {
+        let bytes = framed_bytes(message.len());
+        let is_clear = !self.sending.has_frames() && self.refusal.is_none();
+        if !is_clear || message.len() > MAX_WHOLE_BYTES || bytes > self.sending.credit {
+            return None;
         }
-        self.stream.send_if_first(link);
-        self.count_sent(bytes.len() as u64);
-        true
+        let sent = if self.stream.is_alone() {
+            self.stream.send_alone(link, message).then_some(())?;
+            self.sending.credit -= bytes;
+            Sent::Now
+        } else {
+            // SAFETY: The payload is a slice.
+            unsafe { self.write_whole(link, Span::of(message)) }.then_some(Sent::InNextPass)?
+        };
+        self.count_sent(1, message.len() as u64);
+        Some(sent)
+    }
+
+    /// After `try_send`: where more whole messages may be written, for `add_burst` to account for
+    /// before anything else is asked of this session.
+    pub fn room_for_burst(&mut self) -> Span {
+        let room = self.stream.unfilled();
+        room.first(room.len.min(self.sending.credit))
+    }
+
+    pub fn add_burst(&mut self, frame_bytes: usize, messages: usize, payload_bytes: usize) {
+        self.stream.extend(frame_bytes, messages);
+        self.sending.credit -= frame_bytes;
+        self.count_sent(messages as u64, payload_bytes as u64);
     }
 
     /// # Safety
@@ -108,8 +126,8 @@ impl Session {
     }
 
     #[inline(always)]
-    fn count_sent(&self, len: u64) {
-        self.party.counters.messages_sent.add(1);
+    fn count_sent(&self, messages: u64, len: u64) {
+        self.party.counters.messages_sent.add(messages);
         self.party.counters.message_bytes_sent.add(len);
     }
 
@@ -149,7 +167,7 @@ impl Session {
                 if matches!(op.request.work, Work::Send(_)) {
                     op.value = message.len;
                 }
-                self.count_sent(message.len);
+                self.count_sent(1, message.len);
                 self.complete(cx, id);
             }
         }

@@ -5,10 +5,9 @@
 //! frame is lost or doubled. A link gives credit only for slots that were taken, so the kept ones
 //! are never more than its depth, and nothing needs acknowledging.
 
-use super::copy_payload;
 use crate::driver::marks::{Defect, mark};
 use crate::driver::rail::Broken;
-use crate::memory::span::Span;
+use crate::memory::span::{Span, copy_payload};
 use crate::transport::{Lane, Link, MIN_SLOT_BYTES};
 use crate::wire::frame::{Frame, MAX_FRAME_BYTES, WORD_BYTES, framed_bytes};
 
@@ -32,8 +31,12 @@ pub(super) struct Stream {
     /// With a new carrier: whether we owe, and whether we await, a `Resume`.
     owes_resume: bool,
     awaits_resume: bool,
-    /// Whether a slot has left since the last pass ended.
-    has_sent: bool,
+    /// How much has been read of the peer's next slot. A slot that is sent again is the same.
+    pub read_bytes: usize,
+    /// How many messages the inline port has written since the last pass, and whether the one
+    /// before had several. Then the next is taken to have company too, and waits to share its slot.
+    burst: usize,
+    was_burst: bool,
 }
 
 impl Stream {
@@ -54,7 +57,9 @@ impl Stream {
             is_resumable: depth.is_some(),
             owes_resume: false,
             awaits_resume: false,
-            has_sent: false,
+            read_bytes: 0,
+            burst: 0,
+            was_burst: false,
         }
     }
 
@@ -80,7 +85,7 @@ impl Stream {
 
     #[inline]
     pub fn count_taken(&mut self) {
-        self.taken += 1;
+        (self.taken, self.read_bytes) = (self.taken + 1, 0);
     }
 
     #[inline]
@@ -118,8 +123,9 @@ impl Stream {
 
     #[inline(always)]
     fn slot(&mut self, place: usize) -> Span {
-        let words = &mut self.words[place * self.stride_bytes / WORD_BYTES..];
-        Span { ptr: words.as_mut_ptr().cast(), len: self.stride_bytes }
+        debug_assert!(place < self.lens.len());
+        let first = self.words.as_mut_ptr().cast::<u8>();
+        Span { ptr: first.wrapping_add(place * self.stride_bytes), len: self.stride_bytes }
     }
 
     #[inline]
@@ -130,12 +136,11 @@ impl Stream {
     }
 
     /// Sends the open slot. It was opened only because the link had room.
-    #[inline]
+    #[inline(always)]
     fn send_open(&mut self, link: &mut dyn Link) {
         let slot = self.slot(self.place).first(self.filled);
         self.published += u64::from(publish(link, slot));
         self.seal();
-        self.has_sent = true;
     }
 
     /// How many bytes of frames can be written now: 0, or at least `wanted`.
@@ -180,21 +185,58 @@ impl Stream {
     #[inline(always)]
     pub unsafe fn write_with(&mut self, frame: Frame, payload: Span) {
         let bytes = framed_bytes(payload.len);
-        let to = self.slot(self.place).skip(self.filled).first(bytes);
-        // SAFETY: `to` is aligned and ours, and the caller vouches for the payload.
-        unsafe {
-            to.ptr.cast::<u64>().write(frame.head());
-            copy_payload(payload, to.ptr.add(WORD_BYTES));
-        }
+        let to = self.slot(self.place).ptr.wrapping_add(self.filled);
         self.filled += bytes;
+        assert!(self.filled <= self.limit);
+        // SAFETY: The frame is aligned and within the open slot. The caller vouches for the payload.
+        unsafe {
+            to.cast::<u64>().write(frame.head());
+            copy_payload(payload, to.add(WORD_BYTES));
+        }
     }
 
-    /// Sends the open slot now if it is the first since the last pass. Later frames share theirs.
+    /// Counts a message of the inline port, and says whether it should leave at once, in a slot of
+    /// its own.
     #[inline(always)]
-    pub fn send_if_first(&mut self, link: &mut dyn Link) {
-        if !self.has_sent {
-            self.send_open(link);
+    pub fn is_alone(&mut self) -> bool {
+        self.burst += 1;
+        self.burst == 1
+            && !self.was_burst
+            && self.filled == 0
+            && !self.is_behind()
+            && self.is_resumed()
+    }
+
+    /// Sends a whole message that [is alone](Self::is_alone), if the link has room.
+    #[inline(always)]
+    pub fn send_alone(&mut self, link: &mut dyn Link, message: &[u8]) -> bool {
+        let frame = Frame::Whole(message.len());
+        if !link.send_now(frame.head(), message) {
+            return false;
         }
+        self.limit = 0;
+        if self.is_resumable {
+            self.limit = self.stride_bytes;
+            // SAFETY: The payload is a slice.
+            unsafe { self.write_with(frame, Span::of(message)) };
+            self.seal();
+            self.published += 1;
+        }
+        true
+    }
+
+    /// What is left of the open slot, for frames that [`extend`](Self::extend) then adds to it.
+    pub fn unfilled(&mut self) -> Span {
+        self.slot(self.place).first(self.limit).skip(self.filled)
+    }
+
+    pub fn extend(&mut self, bytes: usize, messages: usize) {
+        (self.filled, self.burst) = (self.filled + bytes, self.burst + messages);
+    }
+
+    #[inline(always)]
+    pub fn end_burst(&mut self) {
+        self.was_burst = std::mem::take(&mut self.burst) > 1;
     }
 
     #[inline]
@@ -203,13 +245,13 @@ impl Stream {
         if work > 0 {
             self.send_open(link);
         }
-        self.has_sent = false;
+        self.end_burst();
         work
     }
 }
 
 /// Copies whole words of our own into the link's vacant slot, if it has one that is long enough.
-#[inline]
+#[inline(always)]
 fn publish(link: &mut dyn Link, frames: Span) -> bool {
     let Some(slot) = link.vacant(Lane::Message).filter(|slot| slot.len >= frames.len) else {
         return false;

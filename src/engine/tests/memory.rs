@@ -72,7 +72,8 @@ fn bad_memory_and_bad_pools_are_refused() {
     }
     assert_error(engine.pool(0, 8, Place::Host), invalid, &[]);
     assert_error(engine.pool(8, 0, Place::Host), invalid, &[]);
-    assert_error(engine.pool(2, usize::MAX, Place::Host), ErrorKind::OutOfMemory, &[]);
+    assert_error(engine.pool(2, usize::MAX, Place::Host), invalid, &["1 TiB"]);
+    assert_error(engine.pool(1 << 24, 1 << 39, Place::Host), ErrorKind::OutOfMemory, &[]);
     assert_error(engine.allocate(u64::MAX, Place::Host), ErrorKind::OutOfMemory, &[]);
     assert!(engine.allocate(8, Place::Gpu(99)).is_err());
     assert_eq!(engine.pool(3, 8, Place::Host).unwrap().available(), 3);

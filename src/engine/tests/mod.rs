@@ -1,6 +1,7 @@
 //! Engines in one process. Their pollers sleep when idle, so many can run at once.
 
 mod door;
+mod inline;
 mod lending;
 mod memory;
 mod peers;

@@ -11,6 +11,7 @@ mod wake;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 
+use std::hint::spin_loop;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{Ordering, compiler_fence};
@@ -142,7 +143,7 @@ impl Link for ShmLink {
         SHAPES[lane as usize].slot_bytes
     }
 
-    #[inline]
+    #[inline(always)]
     fn vacant(&mut self, lane: Lane) -> Option<Span> {
         if !self.health.is_good() {
             return None;
@@ -151,7 +152,7 @@ impl Link for ShmLink {
         self.health.keep(vacant)
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, lane: Lane, len: usize) {
         if self.health.is_good() {
             self.writers[lane as usize].publish(len);
@@ -159,10 +160,24 @@ impl Link for ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn arrived(&mut self, lane: Lane) -> Option<Span> {
         let arrived = self.readers[lane as usize].arrived();
         self.health.keep(arrived)
+    }
+
+    fn await_message(&mut self, looks: usize) -> Option<Span> {
+        let [messages, bulk] = &self.readers;
+        (0..looks).find(|_| {
+            let has_news = messages.may_have_slot() || bulk.may_have_slot();
+            if !has_news {
+                spin_loop();
+            }
+            has_news
+        })?;
+        // A message that was waited for is often answered.
+        self.writers[Lane::Message as usize].expect();
+        if bulk.may_have_slot() { None } else { self.arrived(Lane::Message) }
     }
 
     #[inline]
@@ -170,7 +185,7 @@ impl Link for ShmLink {
         self.credited |= self.readers[lane as usize].release();
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) -> Result<(), Fault> {
         if self.published | self.credited {
             if self.waker.must_wake(!self.published) {

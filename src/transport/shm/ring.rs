@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 use super::segment::Word;
 use crate::error::Fault;
 use crate::memory::span::Span;
-use crate::sys::copy::LINE_BYTES;
+use crate::sys::copy::{LINE_BYTES, prefetch, prefetch_to_write};
 
 const HEADER_BYTES: u64 = 8;
 
@@ -171,6 +171,18 @@ impl Writer {
         }
         // Release, with the load in `Reader::look`: the slot's bytes are in place.
         word.store(header.0, Ordering::Release);
+        // The next slot is likely to be as long. Its first line is left to the reader, which spins on
+        // it. Taking the others now saves waiting for each in turn, and shows the header after it.
+        let next = self.cursor.address();
+        let lines = if len <= PAGE_BYTES { len / LINE_BYTES } else { 0 };
+        (1..=lines).for_each(|line| prefetch_to_write(next.wrapping_add(line * LINE_BYTES)));
+        prefetch(next.wrapping_add((lines + 1) * LINE_BYTES));
+    }
+
+    /// Takes the next slot's line from the reader, which spins on it, while the slot is being made.
+    #[inline(always)]
+    pub fn expect(&self) {
+        prefetch_to_write(self.cursor.address());
     }
 
     #[inline(always)]
@@ -212,6 +224,13 @@ impl Reader {
     /// `ring` is aligned to a line, readable, and outlives the reader.
     pub unsafe fn new(ring: Span, shape: Shape, credit: Word) -> Self {
         Self { cursor: Cursor::new(ring, shape), credit, credited: 0, found: None, lent: false }
+    }
+
+    /// Whether `arrived` would find a slot, or a fault.
+    #[inline(always)]
+    pub fn may_have_slot(&self) -> bool {
+        // Relaxed: only a hint.
+        Header(self.cursor.header().load(Ordering::Relaxed)).is_at(self.cursor.position)
     }
 
     /// Looks for the next slot, and says whether this call found it.

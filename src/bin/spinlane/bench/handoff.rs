@@ -47,7 +47,7 @@ pub fn run(iters: u64, options: &Options) -> Outcome<Report> {
         rounds.push([submit, round_trip, floor, channel_send_ns(poller, count)?]);
         bar.inc(1);
     }
-    let ([one_page, many_pages], path, is_verified) = plans_ns(builder, count.min(1000))?;
+    let ([one_page, many_pages], path, is_verified) = plans_ns(builder, count.min(500))?;
     let report = Report::default()
         .with("command", "handoff")
         .with("transport", Transport::Local)
@@ -157,12 +157,15 @@ fn plans_ns(builder: Builder, count: u64) -> Outcome<([f64; 2], Option<Path>, bo
     let one = Plan::pages(PAGE_BYTES, &deal.source[..1], &deal.destination[..1])?;
     let (plans, mut submits) = ([one, deal.plan(PAGE_BYTES)?], <[Stopwatch; 2]>::default());
     for _ in 0..count {
-        for (plan, submits) in plans.iter().zip(&mut submits) {
+        // The long plan leaves the caches cold, so each plan follows each equally often.
+        for which in [0, 0, 1, 1] {
+            let (plan, submits) = (&plans[which], &mut submits[which]);
             // Each finds the poller idle and the caller awake, whatever went before it.
             perform(&mut port, Write::new(source.slice(..0), &remote)).map(drop)?;
             let token = submits.time(|| port.submit(Write::plan(&source, &remote, plan)))?;
             port.cancel(token)?;
-            wait(&mut port, token).map(drop)?;
+            // A wait might sleep, and the next submit would then find its code cold.
+            while port.poll(token)?.is_none() {}
         }
     }
     let path = perform(&mut port, Write::plan(&source, &remote, &plans[1]))?.path;

@@ -6,9 +6,9 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use spinlane::{Completion, Token};
+use spinlane::Token;
 
-use super::mail::{Batch, Mail, Phase};
+use super::mail::{Arrival, Batch, Mail, Phase};
 use crate::args::Messages;
 use crate::failure::Outcome;
 use crate::report::{Report, Times, progress};
@@ -31,24 +31,19 @@ impl Latency {
         let mut mail = Mail::new(side, self.0.size, 1, 2)?;
         for phase in self.0.phases() {
             let mut receives = Receives::post(side, &mut mail, &phase)?;
-            let (mut answer, mut last) = (None, None);
-            let mut lap = || {
-                let now = Instant::now();
-                if let Some(last) = last.replace(now).filter(|_| phase.is_timed) {
-                    times.record(now - last);
-                }
-            };
+            let (mut answer, mut laps) = (None, Laps::new(phase.is_timed.then_some(&mut times)));
             // A lap runs from just after one send to just after the next.
             for number in phase.numbers.clone() {
                 let sent = send(side, &mut mail, &phase, number)?;
-                lap();
+                laps.mark();
                 if let Some(answer) = answer.take() {
                     receives.recycle(side, &mut mail, answer)?;
                 }
                 settle(side, &mut mail, sent)?;
                 answer = Some(receives.wait(side, number)?);
             }
-            lap();
+            laps.mark();
+            laps.record();
             answer.map(|answer| receives.recycle(side, &mut mail, answer)).transpose()?;
             bar.inc(1);
         }
@@ -56,7 +51,7 @@ impl Latency {
         let report = side
             .report("latency", None)
             .with("size", self.0.size)
-            .with("iters", times.count())
+            .with("iters", self.0.iters)
             .figure("p50_us", half(0.5))
             .figure("p99_us", half(0.99))
             .figure("p999_us", half(0.999));
@@ -78,20 +73,51 @@ impl Latency {
     }
 }
 
+/// The moments between laps. Working out each lap's time at once would take longer than the wait.
+struct Laps<'a> {
+    marks: Vec<Instant>,
+    times: Option<&'a mut Times>,
+}
+
+impl<'a> Laps<'a> {
+    fn new(times: Option<&'a mut Times>) -> Self {
+        let mut marks = vec![Instant::now(); 1 << 14];
+        marks.clear();
+        Self { marks, times }
+    }
+
+    #[inline(always)]
+    fn mark(&mut self) {
+        self.marks.push(Instant::now());
+        if self.marks.len() == self.marks.capacity() {
+            self.record();
+        }
+    }
+
+    /// The lap that this happens in is not timed.
+    #[cold]
+    fn record(&mut self) {
+        if let Some(times) = &mut self.times {
+            self.marks.windows(2).for_each(|lap| times.record(lap[1] - lap[0]));
+        }
+        self.marks.clear();
+    }
+}
+
 /// Sends a message and polls once, which puts it on its way if the engine is inline. Returns the
 /// token unless the send has ended.
 #[inline(always)]
 fn send(side: &mut Side, mail: &mut Mail, phase: &Phase, number: u64) -> Outcome<Option<Token>> {
     let token = mail.send(side, phase, number)?;
     let Some(done) = side.port.poll(token)? else { return Ok(Some(token)) };
-    mail.sent(done.into_result()?);
+    mail.sent(done)?;
     Ok(None)
 }
 
 #[inline(always)]
 fn settle(side: &mut Side, mail: &mut Mail, sent: Option<Token>) -> Outcome<()> {
     if let Some(token) = sent {
-        mail.sent(side.finish(token)?);
+        mail.sent(side.wait(token)?)?;
     }
     Ok(())
 }
@@ -120,14 +146,14 @@ impl<'a> Receives<'a> {
     }
 
     #[inline(always)]
-    fn wait(&self, side: &mut Side, number: u64) -> Outcome<Completion> {
-        side.finish(self.tokens[number as usize % 2])
+    fn wait(&self, side: &mut Side, number: u64) -> Outcome<Arrival> {
+        Arrival::of(side.wait(self.tokens[number as usize % 2])?)
     }
 
     /// Checks a message, and posts its buffer again.
     #[inline(always)]
-    fn recycle(&mut self, side: &mut Side, mail: &mut Mail, done: Completion) -> Outcome<()> {
-        let number = done.tag;
+    fn recycle(&mut self, side: &mut Side, mail: &mut Mail, done: Arrival) -> Outcome<()> {
+        let number = done.number;
         side.expect(mail.received(self.phase, done)?);
         self.post_one(side, mail, number + 2)
     }

@@ -107,12 +107,14 @@ impl Mail {
         Ok(side.port.submit(Message::new(&side.peer, buf))?)
     }
 
-    /// Takes back the buffer of a send that has succeeded.
+    /// Takes back the buffer of a send, which must have succeeded.
     #[inline(always)]
-    pub fn sent(&mut self, done: Completion) {
-        if let Some(buf) = done.buf {
+    pub fn sent(&mut self, done: Completion) -> Outcome<()> {
+        let Completion { result, buf, .. } = done;
+        if let Some(buf) = buf {
             self.outgoing.push(buf);
         }
+        Ok(result?)
     }
 
     /// Posts the receive of the message with this number.
@@ -122,21 +124,40 @@ impl Mail {
         Ok(side.port.submit(Receive::new(buf).from(&side.peer).tag(number))?)
     }
 
-    /// Takes back the buffer of a receive that has succeeded, and says whether it is right.
+    /// Takes back the buffer of a message, and says whether it is right.
     #[inline(always)]
-    pub fn received(&mut self, phase: &Phase, done: Completion) -> Outcome<bool> {
-        let Some(buf) = done.buf else { return Ok(false) };
+    pub fn received(&mut self, phase: &Phase, Arrival { number, buf }: Arrival) -> Outcome<bool> {
         let is_right = match buf.as_slice() {
             _ if buf.len() != self.bytes.len() => false,
-            _ if phase.is_thorough => {
-                Pattern(done.tag).write(0, &mut self.bytes);
-                buf.to_vec()? == self.bytes
-            }
-            Some(bytes) if self.is_numbered => has_stamp(bytes, done.tag),
+            _ if phase.is_thorough => return self.received_thoroughly(number, buf),
+            Some(bytes) if self.is_numbered => has_stamp(bytes, number),
             _ => true,
         };
         self.incoming.push(buf);
         Ok(is_right)
+    }
+
+    #[cold]
+    fn received_thoroughly(&mut self, number: u64, buf: Buf) -> Outcome<bool> {
+        Pattern(number).write(0, &mut self.bytes);
+        let is_right = buf.to_vec()? == self.bytes;
+        self.incoming.push(buf);
+        Ok(is_right)
+    }
+}
+
+/// A message that has been received, and the number that it should have.
+pub struct Arrival {
+    pub number: u64,
+    buf: Buf,
+}
+
+impl Arrival {
+    #[inline(always)]
+    pub fn of(done: Completion) -> Outcome<Self> {
+        let Completion { result, tag, buf, .. } = done;
+        result?;
+        Ok(Self { number: tag, buf: buf.expect("a receive gives its buffer back") })
     }
 }
 

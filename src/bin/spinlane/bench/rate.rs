@@ -3,9 +3,8 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use spinlane::Completion;
 
-use super::mail::{Batch, Mail};
+use super::mail::{Arrival, Batch, Mail};
 use crate::args::Messages;
 use crate::failure::{Outcome, within};
 use crate::report::{Report, gb_per_s, progress};
@@ -40,10 +39,13 @@ impl Rate {
                 for number in numbers.by_ref().take(window - side.port.in_flight()) {
                     mail.send(side, &phase, number)?;
                 }
-                collect(side, |done| {
-                    mail.sent(done);
-                    Ok(())
-                })?;
+                let before = side.port.in_flight();
+                for done in side.port.drain() {
+                    mail.sent(done)?;
+                }
+                if side.port.in_flight() == before {
+                    mail.sent(side.finish_any()?)?;
+                }
             }
             // The span ends when the follower has had the last message.
             side.hear::<()>()?;
@@ -72,23 +74,17 @@ impl Rate {
                 for number in numbers.by_ref().take(window - side.port.in_flight()) {
                     mail.post(side, number)?;
                 }
-                collect(side, |done| mail.received(&phase, done).map(|one| is_right &= one))?;
+                let before = side.port.in_flight();
+                for done in side.port.drain() {
+                    is_right &= mail.received(&phase, Arrival::of(done)?)?;
+                }
+                if side.port.in_flight() == before {
+                    is_right &= mail.received(&phase, Arrival::of(side.finish_any()?)?)?;
+                }
             }
             side.tell(())?;
             side.expect(is_right);
         }
         side.agree()
     }
-}
-
-/// Takes all the completions that there are, and waits for one if there is none.
-#[inline(always)]
-fn collect(side: &mut Side, mut take: impl FnMut(Completion) -> Outcome<()>) -> Outcome<()> {
-    let before = side.port.in_flight();
-    side.port.drain().try_for_each(|done| take(done.into_result()?))?;
-    if side.port.in_flight() == before {
-        take(side.finish_any()?)?;
-        side.port.drain().try_for_each(|done| take(done.into_result()?))?;
-    }
-    Ok(())
 }

@@ -1,0 +1,90 @@
+//! Waiting between passes, on the few cache lines where news can show.
+//!
+//! News is then seen at once, not half a pass later. Each look is followed by a pause: without one
+//! the core has many loads of the line in flight when it changes, and has to undo them all.
+
+use std::hint::spin_loop;
+
+use super::Driver;
+use super::cell::Cell;
+use super::request::Glanced;
+use super::session::Session;
+use crate::transport::Lane;
+
+/// How often one wait looks. Together they take about a microsecond.
+const LOOKS: usize = 32;
+
+/// Whether a glance may stand in for a pass.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Calm {
+    /// A pass has just ended.
+    Unknown,
+    /// Since then there have been only lone messages, which leave a pass no work.
+    Yes,
+    No,
+}
+
+impl Driver {
+    /// Watches shared memory for a moment in place of a pass, so that the inline port can return a
+    /// message with none. It does nothing if a pass may have work, or if several peers are busy.
+    #[inline(always)]
+    pub fn glance(&mut self, now_ns: u64) -> Glanced {
+        if self.calm == Calm::Unknown {
+            self.calm = if self.is_calm() { Calm::Yes } else { Calm::No };
+        }
+        let may_glance = self.calm == Calm::Yes
+            && now_ns < self.tick_at
+            && !self.commands.has_news()
+            && !self.mailbox.wants_attention();
+        let cell = self.active.first().and_then(|&index| self.cells[index].as_deref_mut());
+        let cell = cell.filter(|_| may_glance);
+        let Some((session, link)) = cell.and_then(Cell::in_shared_memory) else {
+            return Glanced::Nothing;
+        };
+        let glanced = session.glance(&mut self.cx, link, LOOKS);
+        if !matches!(glanced, Glanced::Message { .. }) {
+            self.calm = Calm::No;
+        }
+        glanced
+    }
+
+    /// Whether one cell is active, and only news can give a pass work.
+    #[inline(never)]
+    fn is_calm(&self) -> bool {
+        let [index] = self.active[..] else { return false };
+        let can_glance = |cell: &Cell| {
+            cell.session.as_ref().is_some_and(Session::can_glance) && cell.is_at_rest()
+        };
+        self.cx.gated.is_empty()
+            && !self.cx.gpus.is_busy()
+            && self.cells[index].as_deref().is_some_and(can_glance)
+    }
+
+    /// Watches the ports and shared memory for a moment, and returns as soon as they have news.
+    ///
+    /// For a spinning poller. It returns at once if a link or a GPU has to be polled.
+    #[inline]
+    pub fn watch(&mut self) {
+        let mut link = match self.active[..] {
+            _ if self.cx.gpus.is_busy() || !self.cx.gated.is_empty() => return,
+            [] => None,
+            [index] => match self.cells[index].as_deref_mut().and_then(Cell::in_shared_memory) {
+                Some((_, link)) => Some(link),
+                None => return,
+            },
+            _ => return,
+        };
+        let ports = &self.cx.ops.ports;
+        for _ in 0..LOOKS / ports.len().max(1) {
+            if let Some(end) = ports.iter().flatten().find(|end| end.requests.has_news()) {
+                return end.requests.expect();
+            }
+            if link.as_mut().is_some_and(|link| {
+                link.arrived(Lane::Message).is_some() || link.arrived(Lane::Bulk).is_some()
+            }) {
+                return;
+            }
+            spin_loop();
+        }
+    }
+}
