@@ -73,11 +73,11 @@ impl Cell {
         self.rail.as_mut().and_then(|rail| rail.usable_link())
     }
 
-    /// Its session and link, if a slot shows in that link with no poll.
+    /// Its link, if a slot shows there with no poll.
     #[inline(always)]
-    pub fn in_shared_memory(&mut self) -> Option<(&mut Session, &mut dyn Link)> {
-        let session = self.session.as_mut().filter(|session| session.shares_memory())?;
-        Some((session, self.rail.as_mut()?.usable_link()?))
+    pub fn in_shared_memory(&mut self) -> Option<&mut dyn Link> {
+        self.session.as_ref().filter(|session| session.shares_memory())?;
+        self.link()
     }
 
     /// Whether only its link, a command or an operation can give it work.

@@ -1,7 +1,4 @@
-//! Waiting between passes, on the few cache lines where news can show.
-//!
-//! News is then seen at once, not half a pass later. Each look is followed by a pause: without one
-//! the core has many loads of the line in flight when it changes, and has to undo them all.
+//! Waiting between passes, where news can show, so that it is seen at once and not half a pass later.
 
 use std::hint::spin_loop;
 
@@ -11,7 +8,7 @@ use super::request::Glanced;
 use super::session::Session;
 use crate::transport::Lane;
 
-/// How often one wait looks. Together they take about a microsecond.
+/// How often a poller looks, with a pause after each look. Together they take about a microsecond.
 const LOOKS: usize = 32;
 
 /// Whether a glance may stand in for a pass.
@@ -25,7 +22,7 @@ pub(super) enum Calm {
 }
 
 impl Driver {
-    /// Watches shared memory for a moment in place of a pass, so that the inline port can return a
+    /// Watches the one active link for a moment in place of a pass, so that the inline port can return a
     /// message with none. It does nothing if a pass may have work, or if several peers are busy.
     #[inline(always)]
     pub fn glance(&mut self, now_ns: u64) -> Glanced {
@@ -37,11 +34,13 @@ impl Driver {
             && !self.commands.has_news()
             && !self.mailbox.wants_attention();
         let cell = self.active.first().and_then(|&index| self.cells[index].as_deref_mut());
-        let cell = cell.filter(|_| may_glance);
-        let Some((session, link)) = cell.and_then(Cell::in_shared_memory) else {
+        let Some(Cell { session: Some(session), rail: Some(rail), .. }) =
+            cell.filter(|_| may_glance)
+        else {
             return Glanced::Nothing;
         };
-        let glanced = session.glance(&mut self.cx, link, LOOKS);
+        let Some(link) = rail.usable_link() else { return Glanced::Nothing };
+        let glanced = session.glance(&mut self.cx, link);
         if !matches!(glanced, Glanced::Message { .. }) {
             self.calm = Calm::No;
         }
@@ -69,7 +68,7 @@ impl Driver {
             _ if self.cx.gpus.is_busy() || !self.cx.gated.is_empty() => return,
             [] => None,
             [index] => match self.cells[index].as_deref_mut().and_then(Cell::in_shared_memory) {
-                Some((_, link)) => Some(link),
+                Some(link) => Some(link),
                 None => return,
             },
             _ => return,

@@ -27,6 +27,9 @@ pub(crate) const MIN_SLOT_BYTES: usize = 2048;
 /// The most spans that [`Link::publish_with`] takes.
 pub(crate) const MAX_SPANS: usize = 256;
 
+/// How often [`Link::await_message`] polls.
+const AWAITED_POLLS: usize = 16;
+
 /// A link has two lanes, so that a message never waits behind a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Lane {
@@ -96,9 +99,17 @@ pub(crate) trait Link: Send {
     /// The oldest slot that has arrived, aligned to 8. It stays the same slot until it is released.
     fn arrived(&mut self, lane: Lane) -> Option<Span>;
 
-    /// If slots show with no `poll`: looks this often for one of the message lane, and returns it as
-    /// `arrived` would. It gives up as soon as the bulk lane has one.
-    fn await_message(&mut self, _looks: usize) -> Option<Span> {
+    /// Polls for a microsecond or a few, until the message lane has a slot, and returns that as
+    /// `arrived` would. It gives up if the bulk lane has one, or the link fails.
+    fn await_message(&mut self) -> Option<Span> {
+        for _ in 0..AWAITED_POLLS {
+            if self.poll().is_err() || self.arrived(Lane::Bulk).is_some() {
+                break;
+            }
+            if let Some(slot) = self.arrived(Lane::Message) {
+                return Some(slot);
+            }
+        }
         None
     }
 

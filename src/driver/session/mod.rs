@@ -125,7 +125,7 @@ impl Session {
         if std::mem::take(&mut self.owes_release)
             && let Some(link) = &mut link
         {
-            self.release_slot(*link);
+            link.release(Lane::Message);
         }
         if self.receiving.has_backlog() {
             work += self.drain_inbox(cx);
@@ -174,21 +174,24 @@ impl Session {
         taken
     }
 
-    /// Waits a moment for a slot, on shared memory, in place of a pass that has nothing else to do.
+    /// Waits a moment for a slot, in place of a pass that has nothing else to do.
     #[inline(always)]
-    pub fn glance(&mut self, cx: &mut Context, link: &mut dyn Link, looks: usize) -> Glanced {
+    pub fn glance(&mut self, cx: &mut Context, link: &mut dyn Link) -> Glanced {
         if self.receiving.owes_credit() || self.revocations.have_work(&self.party) {
             return Glanced::Nothing;
         }
         self.stream.end_burst();
         if std::mem::take(&mut self.owes_release) {
-            self.release_slot(link);
+            link.release(Lane::Message);
+            // The link keeps a failure, and then has no message to await.
+            link.flush().ok();
         }
         let is_next = self.stream.read_bytes == 0 && self.is_express_next(cx);
-        let Some(slot) = link.await_message(looks) else { return Glanced::Nothing };
+        let Some(slot) = link.await_message() else { return Glanced::Nothing };
         if is_next && let Some(entry) = self.land_alone(cx, slot) {
             // Giving the slot back can wait until the message has been answered.
             self.owes_release = true;
+            self.stream.count_taken();
             return Glanced::Message {
                 slot: entry.serial as u16,
                 len: entry.len as u32,
@@ -198,12 +201,6 @@ impl Session {
         self.receiving.batch = 0;
         self.take_slots(cx, link, slot);
         Glanced::Slots
-    }
-
-    #[inline(always)]
-    fn release_slot(&mut self, link: &mut dyn Link) {
-        self.stream.count_taken();
-        link.release(Lane::Message);
     }
 
     #[inline(always)]
@@ -449,7 +446,10 @@ impl Session {
 
     /// Whether a glance can stand in for a pass, if the session is at rest.
     pub fn can_glance(&self) -> bool {
-        self.shares_memory && self.end.is_none() && !self.receiving.has_backlog()
+        self.end.is_none()
+            && self.stream.is_resumed()
+            && !self.stream.is_behind()
+            && !self.receiving.has_backlog()
     }
 
     pub fn is_flushed(&self) -> bool {

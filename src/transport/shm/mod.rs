@@ -23,7 +23,7 @@ use segment::{Field, SHAPES, Segment};
 use wake::{Board, Habits, Waker};
 
 use super::health::Health;
-use super::{Lane, Link};
+use super::{AWAITED_POLLS, Lane, Link};
 use crate::error::Fault;
 use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
@@ -166,9 +166,11 @@ impl Link for ShmLink {
         self.health.keep(arrived)
     }
 
-    fn await_message(&mut self, looks: usize) -> Option<Span> {
+    /// Without a pause after each look, the core has many loads of the line in flight when it
+    /// changes, and has to undo them all.
+    fn await_message(&mut self) -> Option<Span> {
         let [messages, bulk] = &self.readers;
-        (0..looks).find(|_| {
+        (0..2 * AWAITED_POLLS).find(|_| {
             let has_news = messages.may_have_slot() || bulk.may_have_slot();
             if !has_news {
                 spin_loop();
