@@ -1,6 +1,6 @@
 //! The frames of messages that no receive has taken yet, as they arrived.
 
-use super::next_frame;
+use super::arrivals::next_frame;
 use crate::memory::span::{Span, copy_payload};
 use crate::wire::frame::{Frame, MAX_FRAME_BYTES, WORD_BYTES, framed_bytes};
 
