@@ -47,7 +47,7 @@ pub fn run(iters: u64, options: &Options) -> Outcome<Report> {
         rounds.push([submit, round_trip, floor, channel_send_ns(poller, count)?]);
         bar.inc(1);
     }
-    let ([one_page, many_pages], path, is_verified) = plans_ns(builder, count.min(500))?;
+    let ([one_page, many_pages], path, is_verified) = plans_ns(builder, count.min(1000))?;
     let report = Report::default()
         .with("command", "handoff")
         .with("transport", Transport::Local)
@@ -154,24 +154,24 @@ fn plans_ns(builder: Builder, count: u64) -> Outcome<([f64; 2], Option<Path>, bo
     let grant = myself.grant(&destination, Rights::WRITE)?;
     let (remote, mut port) = (myself.import(grant.descriptor())?, engine.port(DEPTH)?);
     let deal = Deal::new(0, MANY_PAGES, MANY_PAGES);
-    let one = Plan::pages(PAGE_BYTES, &deal.source[..1], &deal.destination[..1])?;
-    let (plans, mut submits) = ([one, deal.plan(PAGE_BYTES)?], <[Stopwatch; 2]>::default());
+    let one = || Plan::pages(PAGE_BYTES, &deal.source[..1], &deal.destination[..1]);
+    let plans = [one()?, deal.plan(PAGE_BYTES)?, one()?];
+    let mut submits = <[Stopwatch; 3]>::default();
     for _ in 0..count {
-        // The long plan leaves the caches cold, so each plan follows each equally often.
-        for which in [0, 0, 1, 1] {
-            let (plan, submits) = (&plans[which], &mut submits[which]);
-            // Each finds the poller idle and the caller awake, whatever went before it.
-            perform(&mut port, Write::new(source.slice(..0), &remote)).map(drop)?;
-            let token = submits.time(|| port.submit(Write::plan(&source, &remote, plan)))?;
+        // The long plan leaves the caches cold, so a third warms them before each of the two.
+        for which in [2, 2, 2, 0, 2, 2, 2, 1] {
+            let write = Write::plan(&source, &remote, &plans[which]);
+            let token = submits[which].time(|| port.submit(write))?;
             port.cancel(token)?;
-            // A wait might sleep, and the next submit would then find its code cold.
+            // A wait might sleep, and cool them again.
             while port.poll(token)?.is_none() {}
         }
     }
     let path = perform(&mut port, Write::plan(&source, &remote, &plans[1]))?.path;
     let mut expected = Expected::new(PAGE_BYTES, MANY_PAGES);
     expected.apply(&deal);
-    Ok((submits.map(Stopwatch::typical_ns), path, expected.matches(&destination)?))
+    let [one_page, many_pages, _] = submits.map(Stopwatch::typical_ns);
+    Ok(([one_page, many_pages], path, expected.matches(&destination)?))
 }
 
 /// Runs `there` on a thread pinned to `core`, and `here` on this one.

@@ -3,8 +3,7 @@
 //! Between an arrival and the next send each side does nothing else. It checks, posts receives and
 //! reads the clock after the send, while it would be waiting anyway.
 
-use std::time::Instant;
-
+use quanta::Clock;
 use serde::{Deserialize, Serialize};
 use spinlane::Token;
 
@@ -27,11 +26,12 @@ impl Latency {
     }
 
     pub fn lead(&self, side: &mut Side) -> Outcome<Report> {
-        let (bar, mut times) = (progress(4), Times::new());
+        let (bar, clock, mut times) = (progress(4), Clock::new(), Times::new());
         let mut mail = Mail::new(side, self.0.size, 1, 2)?;
         for phase in self.0.phases() {
             let mut receives = Receives::post(side, &mut mail, &phase)?;
-            let (mut answer, mut laps) = (None, Laps::new(phase.is_timed.then_some(&mut times)));
+            let (mut answer, mut laps) =
+                (None, Laps::new(&clock, phase.is_timed.then_some(&mut times)));
             // A lap runs from just after one send to just after the next.
             for number in phase.numbers.clone() {
                 let sent = send(side, &mut mail, &phase, number)?;
@@ -73,22 +73,24 @@ impl Latency {
     }
 }
 
-/// The moments between laps. Working out each lap's time at once would take longer than the wait.
+/// The moments between laps, as readings of the CPU's counter where that is steady. The system's
+/// clock, or working out each lap's time at once, would take longer than the wait.
 struct Laps<'a> {
-    marks: Vec<Instant>,
+    clock: &'a Clock,
+    marks: Vec<u64>,
     times: Option<&'a mut Times>,
 }
 
 impl<'a> Laps<'a> {
-    fn new(times: Option<&'a mut Times>) -> Self {
-        let mut marks = vec![Instant::now(); 1 << 14];
+    fn new(clock: &'a Clock, times: Option<&'a mut Times>) -> Self {
+        let mut marks = vec![clock.raw(); 1 << 14];
         marks.clear();
-        Self { marks, times }
+        Self { clock, marks, times }
     }
 
     #[inline(always)]
     fn mark(&mut self) {
-        self.marks.push(Instant::now());
+        self.marks.push(self.clock.raw());
         if self.marks.len() == self.marks.capacity() {
             self.record();
         }
@@ -98,7 +100,7 @@ impl<'a> Laps<'a> {
     #[cold]
     fn record(&mut self) {
         if let Some(times) = &mut self.times {
-            self.marks.windows(2).for_each(|lap| times.record(lap[1] - lap[0]));
+            self.marks.windows(2).for_each(|lap| times.record(self.clock.delta(lap[0], lap[1])));
         }
         self.marks.clear();
     }
