@@ -23,7 +23,7 @@ PROGRAMS = {
 def parser() -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(prog="python3 -m benches.compare", description=__doc__)
     made.add_argument("rows", nargs="*", help="host, guest, gpu, or rows such as 'tcp-*'")
-    made.add_argument("--pairs", type=int, default=5, help="turns that each program takes")
+    made.add_argument("--pairs", type=int, default=5, help="turns each; noisy rows take 3 times")
     made.add_argument("--results", type=Path, default=RESULTS, help="another file writes no page")
     made.add_argument("--merge", type=Path, help="takes in the results of another machine")
     for name, (path, what) in PROGRAMS.items():

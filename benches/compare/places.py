@@ -48,7 +48,8 @@ def describe(place: str) -> str:
 
 def measure(row: Row, pairs: int) -> results.Result:
     figures: dict[str, dict[str, list[float]]] = {runner.name: {} for runner in row.runners}
-    for pair in range(pairs if row.is_paired else 1):
+    turns = pairs * (3 if row.is_noisy else 1) if row.is_paired else 1
+    for pair in range(turns):
         # Nobody always goes first.
         for runner in row.runners[:: -1 if pair % 2 else 1]:
             for key, value in runner.run().items():

@@ -30,6 +30,8 @@ class Row:
     place: Literal["host", "guest", "gpu"]
     runners: list[Runner]
     is_paired: bool = True
+    # Its figures swing by more than a target's margin, so it takes three times the pairs.
+    is_noisy: bool = False
 
 
 def kv_work(page: int, mib: int, op: str = "write") -> str:
@@ -58,6 +60,7 @@ def messages(programs: Programs) -> list[Row]:
                     for name, folder in folders.items()
                 ),
             ],
+            is_noisy=kind == "latency",
         )
         for kind, transport, n, test in works
     ]
@@ -68,7 +71,7 @@ def host(programs: Programs) -> list[Row]:
         return spinlane(programs.binary, arguments, path=path)
 
     rows = [
-        Row("handoff", "host", [ours("handoff")]),
+        Row("handoff", "host", [ours("handoff")], is_noisy=True),
         Row("mixed", "host", [ours("mixed --transport shm --drive inline")]),
         Row("abort", "host", [ours("abort --transport shm --iters 100")]),
         Row("idle", "host", [runners.idle(programs.parts)]),
@@ -111,9 +114,9 @@ def guest(programs: Programs) -> list[Row]:
     mooncake = kv_peer("Mooncake", "mooncake-transfer-engine-non-cuda", rdma, "MC_GID_INDEX=1")
     latency = [ours("latency --iters 2000"), perftest("ib_send_lat", "-s 8 -n 2000")]
     rows = [
-        Row("verbs-latency", "guest", latency),
+        Row("verbs-latency", "guest", latency, is_noisy=True),
         Row("verbs-256", "guest", writes(256, 1)),
-        Row("verbs-4096", "guest", writes(4096, 8)),
+        Row("verbs-4096", "guest", writes(4096, 8), is_noisy=True),
         Row("verbs-mooncake", "guest", [ours(f"kv {kv_work(4096, 4)}"), mooncake]),
     ]
     for page in PACKED_PAGES:
