@@ -276,7 +276,7 @@ fn the_manual_gives_every_key_and_its_default() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(crate::testkit::properties())]
 
     #[test]
     fn sizes_and_durations_read_back(number: u64, shift in 0..64u32) {

@@ -36,7 +36,8 @@ use crate::wire::frame::MAX_WHOLE_BYTES;
 /// Dropping the port cancels its operations, and the engine keeps their memory until it is quiet.
 ///
 /// The port of an [inline](crate::Drive::Inline) engine does the engine's work whenever it is
-/// polled or waited on, and nothing moves in between.
+/// polled or waited on. A lone short message may leave within `submit`; count on nothing else
+/// moving in between.
 ///
 /// A port can move to another thread, but two threads cannot share one:
 ///

@@ -54,7 +54,7 @@ impl Session {
         if self.receiving.owes_credit() || self.revocations.have_work(&self.party) {
             return Glanced::Nothing;
         }
-        self.stream.end_burst();
+        self.stream.restart_count();
         if std::mem::take(&mut self.owes_release) {
             link.release(Lane::Message);
             // The link keeps a failure, and then has no message to await.

@@ -35,8 +35,8 @@ pub(super) struct Stream {
     pub read_bytes: usize,
     /// How many messages the inline port has written since the last pass, and whether the one
     /// before had several. Then the next is taken to have company too, and waits to share its slot.
-    burst: usize,
-    was_burst: bool,
+    since_pass: usize,
+    had_several: bool,
 }
 
 impl Stream {
@@ -58,8 +58,8 @@ impl Stream {
             owes_resume: false,
             awaits_resume: false,
             read_bytes: 0,
-            burst: 0,
-            was_burst: false,
+            since_pass: 0,
+            had_several: false,
         }
     }
 
@@ -199,9 +199,9 @@ impl Stream {
     /// its own.
     #[inline(always)]
     pub fn is_alone(&mut self) -> bool {
-        self.burst += 1;
-        self.burst == 1
-            && !self.was_burst
+        self.since_pass += 1;
+        self.since_pass == 1
+            && !self.had_several
             && self.filled == 0
             && !self.is_behind()
             && self.is_resumed()
@@ -231,12 +231,12 @@ impl Stream {
     }
 
     pub fn extend(&mut self, bytes: usize, messages: usize) {
-        (self.filled, self.burst) = (self.filled + bytes, self.burst + messages);
+        (self.filled, self.since_pass) = (self.filled + bytes, self.since_pass + messages);
     }
 
     #[inline(always)]
-    pub fn end_burst(&mut self) {
-        self.was_burst = std::mem::take(&mut self.burst) > 1;
+    pub fn restart_count(&mut self) {
+        self.had_several = std::mem::take(&mut self.since_pass) > 1;
     }
 
     #[inline]
@@ -245,7 +245,7 @@ impl Stream {
         if work > 0 {
             self.send_open(link);
         }
-        self.end_burst();
+        self.restart_count();
         work
     }
 }

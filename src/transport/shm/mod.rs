@@ -195,7 +195,7 @@ impl Link for ShmLink {
                 self.ring(&[0]);
             }
             (self.published, self.credited) = (false, false);
-            self.writers.iter_mut().for_each(Writer::end_burst);
+            self.writers.iter_mut().for_each(Writer::note_flush);
         }
         self.health.or_fault(())
     }

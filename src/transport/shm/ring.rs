@@ -120,7 +120,7 @@ pub(super) struct Writer {
     /// What that word last said.
     released: u64,
     /// Whether a slot was published since the last flush.
-    in_burst: bool,
+    has_published: bool,
     /// Whether the last `vacant` found no room.
     starved: bool,
 }
@@ -134,7 +134,7 @@ impl Writer {
             cursor: Cursor::new(ring, shape),
             credit,
             released: 0,
-            in_burst: false,
+            has_published: false,
             starved: false,
         }
     }
@@ -159,11 +159,11 @@ impl Writer {
     #[inline(always)]
     pub fn publish(&mut self, len: usize) {
         assert!((1..=self.cursor.shape.slot_bytes).contains(&len) && self.has_room());
-        // In a burst, two short slots share a line. A lone one leaves the next a whole line.
-        let header = Header::new(self.cursor.position, len, self.in_burst);
+        // Two short slots between flushes share a line. A lone one leaves the next a whole line.
+        let header = Header::new(self.cursor.position, len, self.has_published);
         let word = self.cursor.header();
         self.cursor.pass(header);
-        self.in_burst = true;
+        self.has_published = true;
         // Relaxed, twice: only this thread writes the ring, and the store below publishes this.
         let next = self.cursor.header();
         if Header(next.load(Ordering::Relaxed)).is_at(self.cursor.position) {
@@ -186,8 +186,8 @@ impl Writer {
     }
 
     #[inline(always)]
-    pub fn end_burst(&mut self) {
-        self.in_burst = false;
+    pub fn note_flush(&mut self) {
+        self.has_published = false;
     }
 
     pub fn is_starved(&self) -> bool {

@@ -133,6 +133,8 @@ fn garbage_other_versions_and_long_frames_are_refused_early() {
 }
 
 proptest! {
+    #![proptest_config(crate::testkit::properties())]
+
     #[test]
     fn no_body_opens_a_session(body in prop::collection::vec(0..8u8, 0..80)) {
         let len = (body.len() as u16).to_le_bytes();

@@ -106,8 +106,8 @@ impl<'a> Laps<'a> {
     }
 }
 
-/// Sends a message and polls once, which puts it on its way if the engine is inline. Returns the
-/// token unless the send has ended.
+/// Sends a message and polls once, so that an inline engine is sure to have put it on its way.
+/// Returns the token unless the send has ended.
 #[inline(always)]
 fn send(side: &mut Side, mail: &mut Mail, phase: &Phase, number: u64) -> Outcome<Option<Token>> {
     let token = mail.send(side, phase, number)?;
