@@ -7,10 +7,14 @@
 #![allow(unsafe_code)]
 
 use super::batch::{Batch, Piece, Side};
-use crate::sys::copy::{LINE_BYTES, end_streaming, prefetch, stream_lines};
+use crate::sys::copy::{LINE_BYTES, end_streaming, prefetch, prefetch_to_write, stream_lines};
 
-/// How many pieces ahead the first line is asked for. The CPU follows on from there.
+/// How many pieces ahead memory is asked for.
 const AHEAD_PIECES: usize = 8;
+
+/// The CPU follows on from a longer piece's first line by itself. One this short would be half over
+/// before it did, so more of it is asked for.
+const SHORT_BYTES: u64 = 1024;
 
 /// A shorter piece has too few whole lines to be worth streaming.
 const STREAMED_BYTES: usize = 2 * LINE_BYTES;
@@ -56,12 +60,14 @@ unsafe fn copy_pieces<T>(
     streaming: bool,
 ) {
     let ask_for = |entry: &T| {
-        let Piece { source: from, destination: to, .. } = piece(entry);
+        let Piece { source: from, destination: to, len } = piece(entry);
         if let Side::Placed(address) = source {
-            prefetch(address.wrapping_add(from) as *const u8);
+            ask_for_start(address.wrapping_add(from), len);
         }
-        if let (Side::Placed(address), false) = (destination, streaming) {
-            prefetch(address.wrapping_add(to) as *const u8);
+        match destination {
+            Side::Placed(address) if streaming => ask_for_edges(address.wrapping_add(to), len),
+            Side::Placed(address) => ask_for_start(address.wrapping_add(to), len),
+            Side::Packed(_) => {}
         }
     };
     index.iter().take(AHEAD_PIECES).skip(1).for_each(ask_for);
@@ -90,6 +96,25 @@ unsafe fn copy_pieces<T>(
         }
     }
     end_streaming();
+}
+
+#[inline(always)]
+fn ask_for_start(address: u64, len: u64) {
+    let asked = if len <= SHORT_BYTES { len.min(SHORT_BYTES / 2) } else { 1 };
+    let before = address % LINE_BYTES as u64;
+    for offset in (0..before + asked).step_by(LINE_BYTES) {
+        prefetch((address - before).wrapping_add(offset) as *const u8);
+    }
+}
+
+/// Asks for the lines that a streamed piece fills only in part, as those go through the caches.
+#[inline(always)]
+fn ask_for_edges(address: u64, len: u64) {
+    for edge in [address, address.wrapping_add(len)] {
+        if !edge.is_multiple_of(LINE_BYTES as u64) {
+            prefetch_to_write(edge as *const u8);
+        }
+    }
 }
 
 #[inline(always)]
