@@ -9,8 +9,8 @@ use super::rail::Rail;
 use super::request::{Extent, Request, Sent};
 use super::session::Session;
 use crate::memory::id::Id;
-use crate::memory::span::{Span, copy_payload};
-use crate::wire::frame::{Frame, MAX_WHOLE_BYTES, WORD_BYTES, framed_bytes};
+use crate::memory::span::{Span, write_headed};
+use crate::wire::frame::{Frame, MAX_WHOLE_BYTES, framed_bytes};
 
 /// Messages that follow one another to one peer. They are written into its open slot with no other
 /// check than for room, and its session hears of them before the next pass or request.
@@ -57,10 +57,8 @@ impl Driver {
         // SAFETY: The frame is aligned and within the room. That is part of a session's stream, and
         // nothing touches that stream or its credit before `end_burst`.
         unsafe {
-            let to = burst.room.ptr.add(at);
-            to.cast::<u64>().write(Frame::Whole(len).head());
-            copy_payload(Span::of(message), to.add(WORD_BYTES));
-        }
+            write_headed(Frame::Whole(len).head(), Span::of(message), burst.room.ptr.add(at))
+        };
         Some(Sent::InNextPass)
     }
 

@@ -50,6 +50,21 @@ impl Mapping {
     }
 }
 
+/// Writes one word, and a payload behind it.
+///
+/// # Safety
+///
+/// `to` is aligned for the word. As for [`copy_payload`], with the word's bytes writable too.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(crate) unsafe fn write_headed(head: u64, payload: Span, to: *mut u8) {
+    // SAFETY: The caller's promise.
+    unsafe {
+        to.cast::<u64>().write(head);
+        copy_payload(payload, to.add(size_of::<u64>()));
+    }
+}
+
 /// Copies a payload, with no call for the shortest.
 ///
 /// # Safety

@@ -19,7 +19,7 @@ use arrayvec::ArrayVec;
 use crate::error::Fault;
 use crate::memory::batch::Batch;
 pub(crate) use crate::memory::region::Keyed;
-use crate::memory::span::{Span, copy_payload};
+use crate::memory::span::{Span, write_headed};
 
 /// No slot of any lane is smaller than this.
 pub(crate) const MIN_SLOT_BYTES: usize = 2048;
@@ -67,8 +67,7 @@ pub(crate) trait Link: Send {
         // SAFETY: The vacant slot is aligned, long enough, and ours to write.
         unsafe {
             to.add(words).write(0);
-            to.write(head);
-            copy_payload(Span::of(payload), to.add(1).cast());
+            write_headed(head, Span::of(payload), slot.ptr);
         }
         self.publish(Lane::Message, len);
         // A failure is kept for the next pass.

@@ -7,7 +7,7 @@
 
 use crate::driver::marks::{Defect, mark};
 use crate::driver::rail::Broken;
-use crate::memory::span::{Span, copy_payload};
+use crate::memory::span::{Span, copy_payload, write_headed};
 use crate::transport::{Lane, Link, MIN_SLOT_BYTES};
 use crate::wire::frame::{Frame, MAX_FRAME_BYTES, WORD_BYTES, framed_bytes};
 
@@ -189,10 +189,7 @@ impl Stream {
         self.filled += bytes;
         assert!(self.filled <= self.limit);
         // SAFETY: The frame is aligned and within the open slot. The caller vouches for the payload.
-        unsafe {
-            to.cast::<u64>().write(frame.head());
-            copy_payload(payload, to.add(WORD_BYTES));
-        }
+        unsafe { write_headed(frame.head(), payload, to) };
     }
 
     /// Counts a message of the inline port, and says whether it should leave at once, in a slot of
