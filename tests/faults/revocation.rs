@@ -195,6 +195,8 @@ fn other_transfers_go_on(setup: Setup) {
                 verify_canary(&target.region);
             }
             exchange(side);
+            // Dropping the bystander's grant would revoke it before the write is cancelled.
+            side.barrier();
         },
         |side| {
             let (source, plan, remote) = (side.filled(BYTES, 1), endless(), side.borrow());
@@ -208,6 +210,7 @@ fn other_transfers_go_on(setup: Setup) {
             exchange(side);
             side.port.cancel(bystander).unwrap();
             assert_eq!(side.port.end(bystander).result, Err(Fault::Cancelled));
+            side.barrier();
         },
     );
 }
