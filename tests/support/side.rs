@@ -100,12 +100,28 @@ impl Side {
     /// Sends a value over the side channel.
     pub fn tell(&mut self, value: &impl Serialize) {
         self.partner.send(value);
+        self.lag();
     }
 
     /// The next value that the other side tells.
     #[track_caller]
     pub fn hear<T: DeserializeOwned>(&mut self) -> T {
-        self.partner.receive(|| self.port.serve())
+        let value = self.partner.receive(|| self.port.serve());
+        self.lag();
+        value
+    }
+
+    /// Makes the side that `SPINLANE_TEST_LAG` names late, to show a half that counts on winning.
+    fn lag(&mut self) {
+        let is_late = match std::env::var("SPINLANE_TEST_LAG").as_deref() {
+            Ok("first") => self.is_first(),
+            Ok("second") => !self.is_first(),
+            Ok(other) => panic!("SPINLANE_TEST_LAG is `{other}`, and must be `first` or `second`"),
+            Err(_) => false,
+        };
+        if is_late {
+            self.pause(A_WHILE);
+        }
     }
 
     /// Whether [`hear`](Self::hear) would return at once.
