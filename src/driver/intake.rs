@@ -66,8 +66,33 @@ impl Driver {
         if is_open && !(is_send && cx.ops.port(port).gated_sends > 0) {
             return self.start(id);
         }
-        cx.ops.port(port).gated_sends += usize::from(is_send);
-        cx.gated.push(&mut cx.ops, id);
+        self.gate(port, id, is_send);
+    }
+
+    /// Puts an operation behind its gate, unless it could only fail once that opens.
+    fn gate(&mut self, port: u16, id: OpId, is_send: bool) {
+        let Request { peer, work, .. } = &self.cx.ops[id].request;
+        // A lost peer's messages can still be received.
+        let needs_peer = !matches!(work, Work::Nothing | Work::Receive(_));
+        if needs_peer && let Some(cause) = self.loss_of(*peer) {
+            return self.cx.fail(id, cause);
+        }
+        self.cx.ops.port(port).gated_sends += usize::from(is_send);
+        self.cx.gated.push(&mut self.cx.ops, id);
+    }
+
+    /// Why a peer was lost, if it was.
+    fn loss_of(&self, peer: Id) -> Option<Fault> {
+        let session = self.cells.get(peer.index()).and_then(|cell| cell.as_ref()?.session.as_ref());
+        match session.filter(|session| session.peer() == peer) {
+            Some(session) => session.loss(),
+            None => Some(self.departure_of(peer)),
+        }
+    }
+
+    fn departure_of(&self, peer: Id) -> Fault {
+        let known = self.departed.get(peer.index()).filter(|(departed, _)| *departed == peer);
+        known.map_or(Fault::PeerClosed, |&(_, cause)| cause)
     }
 
     #[inline]
@@ -101,8 +126,7 @@ impl Driver {
 
     #[cold]
     fn fail_departed(&mut self, id: OpId, peer: Id) {
-        let known = self.departed.get(peer.index()).filter(|(departed, _)| *departed == peer);
-        self.cx.fail(id, known.map_or(Fault::PeerClosed, |&(_, cause)| cause));
+        self.cx.fail(id, self.departure_of(peer));
     }
 
     #[inline]

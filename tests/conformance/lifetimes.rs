@@ -138,8 +138,13 @@ fn a_closed_peer_fails_its_tokens(side: &mut Side) {
     for token in tokens {
         assert_eq!(side.port.end(token).result, Err(Fault::PeerClosed));
     }
-    let (write, send) = (side.port.start(Write::new(&memory, &remote)), say(side, b"late"));
-    assert_eq!([write, send].map(|token| side.port.end(token).result), [Err(Fault::PeerClosed); 2]);
+    let late = [
+        side.port.start(Write::new(&memory, &remote)),
+        side.port.start(Write::new(&memory, &remote).after_trigger(&never, 1)),
+        side.port.start(Message::bytes(&side.peer, b"gated").after_trigger(&never, 1)),
+        say(side, b"late"),
+    ];
+    assert_eq!(late.map(|token| side.port.end(token).result), [Err(Fault::PeerClosed); 4]);
     side.until("the peer says why", |side| side.peer.fault() == Some(Fault::PeerClosed));
     assert_eq!(side.peer.grant(&memory, Rights::READ).unwrap_err().kind(), ErrorKind::PeerLost);
     side.port.cancel(from_any).unwrap();

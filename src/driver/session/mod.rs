@@ -98,6 +98,11 @@ impl Session {
         self.end.is_some()
     }
 
+    /// Why the peer was lost, once the session has ended.
+    pub fn loss(&self) -> Option<Fault> {
+        self.refusal.filter(|_| self.has_ended())
+    }
+
     /// Whether a slot shows in its link with no poll.
     #[inline(always)]
     pub fn shares_memory(&self) -> bool {
