@@ -77,8 +77,12 @@ impl Port {
         if hub.fork != fork::generation() {
             return Err(Rejection::Forked.into());
         }
-        if pollers.is_stopping() {
-            return Err(refuse(ErrorKind::Closed, Rejection::Closed.to_string()));
+        if let Some(cause) = pollers.stop_cause() {
+            let why = match cause {
+                Fault::Panicked => cause.to_string(),
+                _ => Rejection::Closed.to_string(),
+            };
+            return Err(refuse(ErrorKind::Closed, why));
         }
         if !(1..=MAX_DEPTH).contains(&depth) {
             let cause = format!("its depth is {depth}, and must be from 1 to {MAX_DEPTH}");
