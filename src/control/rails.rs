@@ -407,14 +407,18 @@ fn probe(desk: &Desk, mut link: VerbsLink) -> Result<Built> {
     let action = "probe a link";
     let (start, mut pause) = (Instant::now(), Duration::from_micros(50));
     link.probe();
-    while !link.is_flushed() {
+    loop {
+        // Read first, so that a thread that was kept waiting still finds its answer.
+        let is_late = start.elapsed() > PROBE_TIMEOUT;
         link.poll().map_err(|fault| Error::new(ErrorKind::Connect, action, fault))?;
-        if start.elapsed() > PROBE_TIMEOUT {
+        if link.is_flushed() {
+            return Ok(Built::Probed(Box::new(link)));
+        }
+        if is_late {
             return Err(Error::new(ErrorKind::TimedOut, action, "no answer came"));
         }
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(20));
         desk.check(action)?;
     }
-    Ok(Built::Probed(Box::new(link)))
 }
