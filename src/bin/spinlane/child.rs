@@ -74,7 +74,9 @@ impl Child {
                 Failure { message, ..theirs }
             };
         }
-        match self.wait(LAST_WORD_PATIENCE) {
+        // Its sockets close as it exits, some time before its status is there to collect.
+        let is_exiting = self.socket.fill_buf().is_ok_and(<[u8]>::is_empty);
+        match self.wait(if is_exiting { PATIENCE } else { Duration::ZERO }) {
             Some(status) if !status.success() => {
                 Failure::new(format_args!("the peer process ended early ({status})"))
             }
