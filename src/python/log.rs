@@ -4,7 +4,10 @@
 //! thread of the engine may take the GIL.
 
 use std::fmt::{self, Write};
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, OnceLock};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 use pyo3::prelude::*;
@@ -15,9 +18,18 @@ use tracing::{Event, Level, Metadata, Subscriber};
 /// Later records are dropped until these have been passed on.
 const MAX_WAITING: usize = 1024;
 
+/// How long an exit waits for other threads' handlers. In a fork those threads never come back.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
 type Line = (Level, String);
 
 static WAITING: LazyLock<(Sender<Line>, Receiver<Line>)> = LazyLock::new(|| bounded(MAX_WAITING));
+
+/// How many threads are passing records on.
+static FLUSHING: AtomicUsize = AtomicUsize::new(0);
+
+/// The thread that ends the interpreter, once it has begun to.
+static EXITING: OnceLock<ThreadId> = OnceLock::new();
 
 pub fn capture() {
     // It fails only if a Rust program that embeds Python has its own subscriber, which then stays.
@@ -25,6 +37,29 @@ pub fn capture() {
 }
 
 pub fn flush(py: Python<'_>) {
+    if WAITING.1.is_empty() || EXITING.get().is_some_and(|&id| id != thread::current().id()) {
+        return;
+    }
+    // Relaxed, twice: the GIL orders every use of the count.
+    FLUSHING.fetch_add(1, Ordering::Relaxed);
+    pass_on(py);
+    FLUSHING.fetch_sub(1, Ordering::Relaxed);
+}
+
+/// Leaves all further records to this thread, and waits for the others to finish with theirs.
+///
+/// Python ends a daemon thread that wants the GIL during its exit. If that thread is in a handler,
+/// with our frames beneath it, the process aborts.
+pub fn prepare_for_exit(py: Python<'_>) {
+    EXITING.get_or_init(|| thread::current().id());
+    let start = Instant::now();
+    // Relaxed: see `flush`.
+    while FLUSHING.load(Ordering::Relaxed) > 0 && start.elapsed() < EXIT_PATIENCE {
+        py.detach(|| thread::sleep(Duration::from_millis(1)));
+    }
+}
+
+fn pass_on(py: Python<'_>) {
     for (level, text) in WAITING.1.try_iter() {
         let method = match level {
             Level::ERROR => "error",

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::prelude::*;
 
-use super::lock;
 use super::patience::blocking;
 use super::ports::{Ports, ThreadPort};
+use super::{lock, log};
 use crate::{Builder, Drive, Engine, Rejection};
 
 /// A list that keeps nothing alive, and forgets what has gone as it grows.
@@ -97,6 +97,7 @@ impl Drop for Runtime {
 /// Stops every engine before the interpreter, and CUDA after it, take their memory away.
 #[pyfunction]
 pub fn close_all(py: Python<'_>) -> PyResult<()> {
+    log::prepare_for_exit(py);
     let runtimes = lock(&RUNTIMES).all();
     blocking(py, None, |_| {
         runtimes.iter().for_each(|runtime| runtime.close());

@@ -69,12 +69,21 @@ def test_a_closed_engine_ends_its_operations_and_refuses_calls(engine):
 )
 def test_a_blocked_call_lets_other_threads_run_and_honours_ctrl_c(call):
     program = f"""
-import os, signal, socket, threading, spinlane
+import os, signal, socket, threading, time, spinlane
 signal.signal(signal.SIGINT, signal.default_int_handler)
 engine, deaf = spinlane.Engine(listen="127.0.0.1:0"), socket.socket()
 deaf.bind(("127.0.0.1", 0))
+calling = threading.Lock()
+calling.acquire()
+
+def interrupt():
+    calling.acquire()
+    time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGINT)
+
+threading.Thread(target=interrupt).start()
 try:
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    calling.release()
     {call}
 except KeyboardInterrupt:
     print("interrupted")
@@ -102,6 +111,39 @@ for call in (b.accept, to_a.receive_bytes, lambda: remote.write(source).wait()):
     threading.Thread(target=for_ever, args=(call,), daemon=True).start()
 tokens = [remote.write(source) for _ in range(200)]
 tokens[0].wait()
+"""
+    assert python("-c", program).stderr == ""
+
+
+def test_the_interpreter_exits_cleanly_while_a_daemon_thread_logs():
+    program = """
+import contextlib, logging, sys, threading, time, types, spinlane
+logs = threading.Event()
+
+def dawdle(record):
+    if threading.current_thread().daemon:
+        logs.set()
+        time.sleep(0.3)
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(1)
+
+def accept_for_ever():
+    while True:
+        with contextlib.suppress(spinlane.Error):
+            b.accept(0.001)
+
+# The thread wants the GIL back while the interpreter is taking its modules apart.
+sys.modules["slow"] = types.ModuleType("slow")
+sys.modules["slow"].part = SlowToGo()
+logging.getLogger("spinlane").setLevel("INFO")
+logging.getLogger("spinlane").addFilter(dawdle)
+b = spinlane.Engine(listen="127.0.0.1:0")
+threading.Thread(target=accept_for_ever, daemon=True).start()
+while not logs.is_set():
+    spinlane.Engine().connect(b.address)
+    logs.wait(1)
 """
     assert python("-c", program).stderr == ""
 
