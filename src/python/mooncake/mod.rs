@@ -77,6 +77,13 @@ impl Mooncake {
     }
 }
 
+/// The directory's thread may hold the runtime for a moment, and the address must be free at once.
+impl Drop for Mooncake {
+    fn drop(&mut self) {
+        self.runtime.close();
+    }
+}
+
 #[pymethods]
 impl Mooncake {
     #[new]
