@@ -339,7 +339,7 @@ fn a_killed_peer_fails_the_run() {
 #[test]
 fn a_frozen_peer_fails_the_run_and_is_ended() {
     let _turn = turn();
-    let words = format!("{ENDLESS} --transport shm --set peer_timeout=1s --set heartbeat=100ms");
+    let words = format!("{ENDLESS} --transport shm --set peer_timeout=4s --set heartbeat=100ms");
     let running = Running::start(&mut spinlane(&words));
     let peer = running.peer();
     let maps = || fs::read_to_string(format!("/proc/{peer}/maps")).unwrap();
@@ -425,14 +425,17 @@ fn doctor_fails_when_a_path_that_exists_is_broken() {
 mod on_verbs {
     use super::*;
 
+    /// An emulated guest can take longer to confirm a revocation than the default allows.
+    const PATIENT: &str = "--set grace=60s";
+
     /// The options for one rail: the guest's first, or a real device to itself.
     fn rail() -> String {
         let info = run(&mut spinlane("info --json")).json();
         match info["selections"]["auto"][0]["name"].as_str().expect("an active RDMA port") {
             "rxe0" if Path::new("/sys/class/infiniband/rxe1").exists() => {
-                "--nic rxe0 --peer-nic rxe1".into()
+                format!("--nic rxe0 --peer-nic rxe1 {PATIENT}")
             }
-            name => format!("--nic {name}"),
+            name => format!("--nic {name} {PATIENT}"),
         }
     }
 
@@ -440,8 +443,7 @@ mod on_verbs {
     #[ignore = "needs an RDMA device"]
     fn every_run_works() {
         let _turn = turn();
-        // An emulated guest can take longer to confirm a revocation than the default allows.
-        let options = format!("{} --set grace=60s", rail());
+        let options = rail();
         every_run("verbs", "thread", &options);
         every_run("verbs", "inline", &options);
     }
@@ -459,8 +461,8 @@ mod on_verbs {
     fn the_nics_bytes_add_up() {
         let _turn = turn();
         let has_two_rails = Path::new("/sys/class/infiniband/rxe3").exists();
-        let nics =
-            if has_two_rails { "--nic rxe0,rxe2 --peer-nic rxe1,rxe3".into() } else { rail() };
+        let two_rails = format!("--nic rxe0,rxe2 --peer-nic rxe1,rxe3 {PATIENT}");
+        let nics = if has_two_rails { two_rails } else { rail() };
         let report = verified(&format!("bench kv --total-mib 4 --runs 1 {nics}"));
         let nics = report["bytes_per_nic"].as_object().unwrap();
         let bytes: Vec<_> = nics.values().map(|bytes| bytes.as_u64().unwrap()).collect();

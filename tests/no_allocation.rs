@@ -11,7 +11,7 @@ use spinlane::{
     Atomic, Element, Fault, Message, Path, Plan, Read, Receive, Reduce, Revoke, Rights, Scatter,
     Signal, Transport, Write,
 };
-use support::{Memory, Setup, Side, both};
+use support::{Memory, Setup, Side, are_cold_threads_at_rest, both};
 
 /// Counts every call, on every thread.
 struct Counting;
@@ -60,8 +60,11 @@ impl Trial<'_> {
     fn of(&mut self, what: &'static str, mut work: impl FnMut(&mut Side)) {
         work(self.side);
         self.meet();
-        self.settle();
-        self.meet();
+        // Twice, as the peer's last control message may arrive after this side has settled.
+        for _ in 0..2 {
+            self.settle();
+            self.meet();
+        }
         // Relaxed: a completion orders the calls that were made for it.
         let before = CALLS.load(Ordering::Relaxed);
         (0..Self::ROUNDS).for_each(|_| work(self.side));
@@ -75,7 +78,7 @@ impl Trial<'_> {
 
     /// Lets the cold threads finish what earlier engines, connecting and the warm-up gave them to do.
     fn settle(&mut self) {
-        self.side.until("only the lasting threads are left", |_| !has_passing_threads());
+        self.side.until("the cold threads rest", |_| are_cold_threads_at_rest());
         self.side.until("the process stops allocating", |side| {
             // Relaxed: only a count.
             let before = CALLS.load(Ordering::Relaxed);
@@ -83,15 +86,6 @@ impl Trial<'_> {
             CALLS.load(Ordering::Relaxed) == before
         });
     }
-}
-
-/// Whether an engine has a thread other than its pollers and its control thread.
-fn has_passing_threads() -> bool {
-    std::fs::read_dir("/proc/self/task").unwrap().flatten().any(|thread| {
-        let name = std::fs::read_to_string(thread.path().join("comm")).unwrap_or_default();
-        let role = name.strip_prefix("spinlane-");
-        role.is_some_and(|role| !role.starts_with("poll") && !role.starts_with("ctl"))
-    })
 }
 
 fn each_kind_of_operation(side: &mut Side) {

@@ -17,8 +17,9 @@ use crate::memory::region::{Keeper, Keys, Memory};
 use crate::memory::window::Spot;
 use crate::transport::verbs::{Registration, Source};
 
-/// How long a call that finds no memory waits for what was dropped before it.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a call that finds no memory waits for what was dropped before it. A test must not
+/// depend on how soon the releasing thread gets a core.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 60 } else { 1 });
 
 /// What memory is for.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -254,11 +254,12 @@ static void closed_under_a_waiter(void) {
 
 int main(void) {
     connect_sides(&a, &b, "shm");
+    // First, as the threads that a transfer starts may hold the sanitizer's locks.
+    after_fork();
     handles();
     arguments();
     operations();
     grown_structs();
-    after_fork();
     closed_under_a_waiter();
     close_side(&b);
     return 0;

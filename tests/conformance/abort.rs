@@ -106,7 +106,10 @@ fn a_source_that_dies_in_mid_copy_leaves_the_other_side_working(side: &mut Side)
         (side.port.start(Read::plan(&readable, &read, &endless())), pattern(1, LEN));
     side.until("both are under way", |_| contents(&read) == sent && contents(&written) == sent);
     side.partner.kill();
-    assert_eq!(side.port.end(token).result, Err(Fault::PeerClosed));
+    // The kernel takes a killed process's keys before its queue pairs, so a NIC may notice first.
+    let fault = side.port.end(token).result.unwrap_err();
+    assert!(matches!(fault, Fault::PeerClosed | Fault::Verbs { status: 10, .. }), "{fault}");
+    side.until("the peer says why", |side| side.peer.fault() == Some(Fault::PeerClosed));
 
     let (myself, copy) = (side.engine.myself().unwrap(), side.region(LEN));
     let grant = myself.grant(&copy, Rights::WRITE).unwrap();

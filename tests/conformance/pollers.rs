@@ -11,16 +11,16 @@ use spinlane::{
 use crate::suite::next_message;
 use crate::support::{Memory, PATIENCE, Setup, Side, TestPort, both, pair, verify};
 
-/// The cores that the thread with this folder of /proc may run on.
-fn affinity(thread: &std::path::Path) -> Vec<usize> {
-    let status = std::fs::read_to_string(thread.join("status")).unwrap();
+/// The cores that the thread with this folder of /proc may run on, unless it has gone.
+fn affinity(thread: &std::path::Path) -> Option<Vec<usize>> {
+    let status = std::fs::read_to_string(thread.join("status")).ok()?;
     let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
-    parse_cores(list.unwrap().trim()).unwrap()
+    Some(parse_cores(list.unwrap().trim()).unwrap())
 }
 
 /// The last allowed core and the first, which are one on a machine that has no more.
 fn two_cores() -> [usize; 2] {
-    let allowed = affinity("/proc/self".as_ref());
+    let allowed = affinity("/proc/self".as_ref()).unwrap();
     [allowed[allowed.len() - 1], allowed[0]]
 }
 
@@ -38,7 +38,7 @@ fn pollers() -> Vec<(String, Vec<usize>)> {
     let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| task.path());
     let poller = |thread: std::path::PathBuf| {
         let name = std::fs::read_to_string(thread.join("comm")).ok()?;
-        name.starts_with("spinlane-poll").then(|| (name.trim().to_owned(), affinity(&thread)))
+        name.starts_with("spinlane-poll").then_some((name.trim().to_owned(), affinity(&thread)?))
     };
     let mut pollers: Vec<_> = threads.filter_map(poller).collect();
     pollers.sort();
@@ -49,7 +49,14 @@ fn pollers() -> Vec<(String, Vec<usize>)> {
 #[test]
 fn pollers_are_named_and_pinned() {
     let look = |setup: Setup, check: fn(Vec<(String, Vec<usize>)>)| {
-        pair(&setup, |_| {}, |_| check(pollers()));
+        let is_inline = setup.drive == Drive::Inline;
+        let wait_and_check = |side: &mut Side| {
+            // The kernel lists a thread for a moment after it has been joined.
+            let count = side.engine.metrics().pollers.len() * usize::from(!is_inline);
+            side.until("earlier pollers have gone", |_| pollers().len() <= count);
+            check(pollers());
+        };
+        pair(&setup, |_| {}, wait_and_check);
     };
     look(Setup::new(Transport::Shm, Drive::Thread), |chosen| {
         assert!(

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use spinlane::testkit::Allocator;
 use spinlane::{Drive, Fault, Message, Path, Receive, Region, Remote, Token, Transport, Write};
 
-use crate::support::{GUARD, Memory, PATIENCE, Setup, Side, assert_same, both, contents, is_child};
+use crate::support::{GUARD, Memory, Setup, Side, assert_same, both, contents, is_child};
 
 pub type Case = (&'static str, fn(&mut Side));
 
@@ -147,7 +147,9 @@ pub fn run(rounds: Vec<(Setup, Case)>) {
         }
         // Only a case that freezes its peer wants it shut out. An inline side that is busy
         // checking bytes, on a slow machine, must not be.
-        let setup = if name.contains("frozen") { setup } else { patient(setup) };
+        let setup = if name.contains("frozen") { setup } else { setup.patient() };
+        // Nor must a slow peer cost a message that was sent before a close.
+        let setup = if name.contains("sent_before") { setup.set("linger", "4s") } else { setup };
         let round = || {
             both(&setup, |side| {
                 case(side);
@@ -164,11 +166,6 @@ pub fn run(rounds: Vec<(Setup, Case)>) {
         }
     }
     assert!(failed.is_empty(), "these failed: {failed:?}");
-}
-
-/// Gives a peer all the time that it needs to confirm a revocation.
-fn patient(setup: Setup) -> Setup {
-    setup.set("grace", &format!("{}s", PATIENCE.as_secs()))
 }
 
 /// Writes until a link that a frozen peer has cost is back.

@@ -8,7 +8,9 @@ use spinlane::{
 };
 
 use crate::load::{BYTES, Load, Target, await_bytes, await_loss, exchange, write_canary};
-use crate::support::{Memory, PATIENCE, Setup, Side, TestPort, fill, pair, verify};
+use crate::support::{
+    Memory, PATIENCE, Setup, Side, TestPort, are_cold_threads_at_rest, fill, pair, verify,
+};
 
 everywhere! {
     a_forked_child_cannot_hurt_its_parent,
@@ -121,7 +123,7 @@ fn start_afresh() {
 
 fn a_forked_child_cannot_hurt_its_parent(setup: Setup) {
     pair(
-        &setup.tweak(|builder, _| builder.grace(PATIENCE)),
+        &setup.patient(),
         |side| {
             let (target, load) = (Target::start(side), Load::without_receive(side));
             let pool = side.pool(2, 16);
@@ -129,6 +131,8 @@ fn a_forked_child_cannot_hurt_its_parent(setup: Setup) {
             buf.fill(b"the parent's own").unwrap();
             side.barrier();
 
+            // A thread that starts or ends holds a lock of `std`, which the fork's threads need.
+            side.until("the cold threads rest", |_| are_cold_threads_at_rest());
             let fork = Fork::run(|| {
                 use_and_drop(side, &load, &target, (&pool, &buf));
                 start_afresh();

@@ -16,11 +16,6 @@ fn one_rail() -> Setup {
     Setup::new(Transport::Verbs, Drive::Thread)
 }
 
-/// An engine that waits for its links, however slow the guest is.
-fn patient(setup: Setup) -> Setup {
-    setup.tweak(|builder, _| builder.grace(PATIENCE))
-}
-
 fn rounds_of_traffic(side: &mut Side, rounds: u32) {
     let mut sender = Sender::start(side);
     (0..rounds).for_each(|_| sender.round(side));
@@ -112,10 +107,11 @@ fn total_loss(device: usize) -> Harm {
 
 /// The messages move to the rail that survives. So when the rails are cut in turn, each cut but
 /// the first hits the one that carries them, and cutting one twice hits the one that does not.
-fn cut_rails(setup: Setup, rails: &[usize], harm: fn(usize) -> Harm) {
+fn cut_rails(drive: Drive, links_per_rail: u64, rails: &[usize], harm: fn(usize) -> Harm) {
     pair(
-        &patient(setup),
+        &two_rails(drive).set("verbs.qps", &links_per_rail.to_string()).patient(),
         |side| {
+            side.until("all links are up", |side| links(side) == 2 * links_per_rail);
             let mut sender = Sender::start(side);
             rails.iter().for_each(|&rail| cut_and_repair(side, &mut sender, rail, harm));
             sender.finish(side);
@@ -130,7 +126,7 @@ mod on_verbs {
     #[test]
     #[ignore = "needs an RDMA device"]
     fn several_queue_pairs_share_a_pair_of_nics() {
-        let setup = patient(one_rail()).set("verbs.qps", "4");
+        let setup = one_rail().patient().set("verbs.qps", "4");
         pair(
             &setup,
             |side| {
@@ -214,7 +210,7 @@ mod on_verbs {
         fn all_bytes_arrive_with_2_percent_loss() {
             let _loss = Harm::netem(&["v0", "v1", "lo"], "loss 2%");
             for transport in [Transport::Verbs, Transport::Tcp] {
-                let setup = patient(Setup::new(transport, Drive::Thread));
+                let setup = Setup::new(transport, Drive::Thread).patient();
                 let rounds = count(&setup, [3, 3, 30]);
                 pair(&setup, |side| rounds_of_traffic(side, rounds), receive_traffic);
             }
@@ -232,20 +228,20 @@ mod on_verbs {
                 let sum: u64 = bytes.iter().sum();
                 assert!(bytes.len() == 2 && bytes.iter().all(|each| 3 * each >= sum), "{bytes:?}");
             };
-            pair(&patient(two_rails(Drive::Thread)), first, receive_traffic);
+            pair(&two_rails(Drive::Thread).patient(), first, receive_traffic);
         }
 
         #[test]
         #[ignore = "needs an RDMA device"]
         fn a_rail_whose_port_goes_down_costs_nothing() {
-            cut_rails(two_rails(Drive::Thread), &[0, 1, 1], Harm::port_down);
-            cut_rails(two_rails(Drive::Inline).set("verbs.qps", "2"), &[1], Harm::port_down);
+            cut_rails(Drive::Thread, 1, &[0, 1, 1], Harm::port_down);
+            cut_rails(Drive::Inline, 2, &[1], Harm::port_down);
         }
 
         #[test]
         #[ignore = "needs an RDMA device"]
         fn a_rail_that_loses_every_packet_costs_nothing() {
-            cut_rails(two_rails(Drive::Thread), &[0, 1, 1], total_loss);
+            cut_rails(Drive::Thread, 1, &[0, 1, 1], total_loss);
         }
 
         #[test]

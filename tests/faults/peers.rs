@@ -51,7 +51,7 @@ pub fn reconnect(side: &mut Side) {
 fn a_killed_target_fails_every_token_once(setup: Setup) {
     let kills = count(&setup, [10, 2, 50]);
     pair(
-        &setup,
+        &setup.patient(),
         |side| {
             for _ in 0..kills {
                 let load = Load::start(side);
@@ -83,7 +83,7 @@ fn a_killed_target_fails_every_token_once(setup: Setup) {
 fn a_killed_initiator_leaves_its_target_whole(setup: Setup) {
     let kills = count(&setup, [10, 2, 50]);
     pair(
-        &setup,
+        &setup.patient(),
         |side| {
             for kill in 0..kills {
                 let target = Target::start(side);
@@ -155,7 +155,7 @@ fn a_silent_peer_is_lost_and_can_connect_again(setup: Setup) {
 fn the_target_of_a_failed_write_is_told(setup: Setup) {
     let causes = [Fault::Cancelled, Fault::TimedOut];
     pair(
-        &setup.tweak(|builder, _| builder.grace(PATIENCE)),
+        &setup.patient(),
         |side| {
             for expected in causes {
                 let target = Target::offer(side);

@@ -1,6 +1,7 @@
 """What can be registered and planned, and what is refused."""
 
 import array
+import contextlib
 import ctypes
 import mmap
 import os
@@ -166,13 +167,19 @@ def test_bad_arguments_are_refused(engine):
             call()
 
 
+def affinities():
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            yield os.sched_getaffinity(int(task))
+
+
 def test_settings_come_from_keywords_and_are_checked(tmp_path):
     core = max(os.sched_getaffinity(0))
     (tmp_path / "spinlane.toml").write_text('listen = "127.0.0.1:0"')
     settings = {"forbid": ["shm", "verbs"], "secret": b"open", "verbs_gid_index": 3, "idle": None}
     nics = [spinlane.Nic("tcp", core=core, idle="sleep")]
     with spinlane.Engine(nics=nics, config=tmp_path / "spinlane.toml", **settings) as engine:
-        assert {core} in [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")]
+        assert {core} in affinities()
         assert spinlane.Engine(secret="open").connect(engine.address).transport == "tcp"
         with pytest.raises(spinlane.AuthError):
             spinlane.Engine(secret="shut").connect(engine.address)

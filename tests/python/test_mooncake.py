@@ -159,7 +159,8 @@ input()
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "3")
     a, more = Side("tcp", 1).registered(), np.zeros(8)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", program], **pipes) as b:
+    patient = os.environ | {"MC_TRANSFER_TIMEOUT": str(PATIENCE_S)}
+    with subprocess.Popen([sys.executable, "-c", program], env=patient, **pipes) as b:
         try:
             port, at = map(int, b.stdout.readline().split())
             print(a.name, a.at, file=b.stdin, flush=True)

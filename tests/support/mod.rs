@@ -16,6 +16,7 @@ mod bytes;
 mod process;
 mod setup;
 mod side;
+mod threads;
 
 use std::cell::{Cell, RefCell};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -28,6 +29,7 @@ use serde::{Deserialize, Serialize};
 pub use setup::{Memory, Setup, nics};
 pub use side::{Side, TestPort};
 use spinlane::Transport;
+pub use threads::are_cold_threads_at_rest;
 
 /// How long anything that must happen may take, on a loaded machine or in an emulated one.
 pub const PATIENCE: Duration = Duration::from_secs(40);

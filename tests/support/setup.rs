@@ -142,6 +142,11 @@ impl Setup {
         self.tweak(move |builder, _| builder.set(key, &value).unwrap())
     }
 
+    /// Gives a peer all the time that it needs to confirm a revocation, and to get its links back.
+    pub fn patient(self) -> Self {
+        self.tweak(|builder, _| builder.grace(PATIENCE))
+    }
+
     /// Changes each builder last of all. The number is 0 for the first side and 1 for the second.
     pub fn tweak(mut self, tweak: impl Fn(Builder, usize) -> Builder + 'static) -> Self {
         self.tweaks.push(Rc::new(tweak));
@@ -154,7 +159,9 @@ impl Setup {
             .ignore_environment()
             .listen("127.0.0.1:0")
             .drive(self.drive)
-            .peer_timeout(PATIENCE);
+            .peer_timeout(PATIENCE)
+            .set("handshake_timeout", &format!("{}s", 2 * PATIENCE.as_secs()))
+            .unwrap();
         builder = match self.transport {
             Transport::Local => builder.transport(Transport::Shm),
             Transport::Verbs => {

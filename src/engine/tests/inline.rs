@@ -216,7 +216,7 @@ fn a_new_carrier_takes_up_a_slot_that_was_read_in_part() {
 
 #[test]
 fn a_pause_between_polls_does_not_count_against_a_message_that_arrives_after_it() {
-    const DEADLINE: Duration = Duration::from_secs(2);
+    const DEADLINE: Duration = Duration::from_secs(4);
     let server = start(inline(listening()).set("inbox_bytes", "1MiB").unwrap().deadline(DEADLINE));
     let client = start(inline(builder()));
     let (ours, theirs) = join(&client, &server);

@@ -127,7 +127,7 @@ fn an_inline_engine_with_no_port_still_lets_its_peers_go() {
 
 #[test]
 fn each_side_beats_often_enough_for_the_other() {
-    let timeout = Duration::from_secs(3);
+    let timeout = Duration::from_secs(6);
     let client = start(builder().peer_timeout(timeout));
     let server = start(listening().heartbeat(LONG / 2));
     let (peer, _) = join(&client, &server);

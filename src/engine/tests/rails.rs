@@ -47,7 +47,9 @@ fn survives_flaps(client: &Engine, server: &Engine, nics: [&str; 2], set: impl F
     nics.iter().for_each(|nic| set(nic, false));
     await_rails([&ours, &theirs], 0);
     nics.iter().for_each(|nic| set(nic, true));
-    await_rails([&ours, &theirs], 2);
+    // A new carrier may be built beside both.
+    let has_both = |peer: &&Peer| peer.party.counters.rails_up.get() >= 2;
+    eventually("the rails are back", || [&ours, &theirs].iter().all(has_both));
     exchange((client, &ours), (server, &theirs)).unwrap();
 }
 
@@ -135,7 +137,7 @@ mod on_verbs {
 
     #[test]
     #[ignore = "needs an RDMA device"]
-    fn rails_are_paired_across_names_and_rebuilt() {
+    fn rails_are_paired_across_names_and_rebuilt_in_guest() {
         let on = |builder, nics| verbs(builder).nic(Nic::select(nics).unwrap()).start().unwrap();
         let (client, server) = (on(builder(), "rxe0,rxe2"), on(listening(), "rxe3,rxe1"));
         survives_flaps(&client, &server, ["rxe0", "rxe2"], |nic, is_up| {

@@ -56,9 +56,8 @@ macro_rules! on_devices {
         #[test]
         #[ignore = "needs an RDMA device"]
         fn $case() {
-            // A shut peer answers nothing, and a shorter timeout notices that sooner.
             for settings in [VerbsSettings::default(), cramped()] {
-                let devices = Devices::open(&VerbsSettings { ack_timeout: 15, ..settings });
+                let devices = Devices::open(&settings);
                 cases::$case(Rig::new(&devices, 1));
             }
         }
@@ -89,10 +88,9 @@ mod in_guest {
     const RETRIES_EXCEEDED: u32 = 12;
 
     fn second_rail() -> Devices {
-        let settings = VerbsSettings { ack_timeout: 15, ..VerbsSettings::default() };
         // The script exists only in the guest.
         run("which rxe-link");
-        Devices::named(["rxe2", "rxe3"], &settings)
+        Devices::named(["rxe2", "rxe3"], &VerbsSettings::default())
     }
 
     fn counter(nic: &str, name: &str) -> String {
