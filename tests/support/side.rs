@@ -112,7 +112,7 @@ impl Side {
     }
 
     /// Makes the side that `SPINLANE_TEST_LAG` names late, to show a half that counts on winning.
-    fn lag(&mut self) {
+    fn lag(&self) {
         let is_late = match std::env::var("SPINLANE_TEST_LAG").as_deref() {
             Ok("first") => self.is_first(),
             Ok("second") => !self.is_first(),
@@ -120,7 +120,7 @@ impl Side {
             Err(_) => false,
         };
         if is_late {
-            self.pause(A_WHILE);
+            std::thread::sleep(A_WHILE);
         }
     }
 
