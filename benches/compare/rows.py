@@ -103,10 +103,14 @@ def guest(programs: Programs) -> list[Row]:
     def ours(arguments: str, name: str = "spinlane", path: str = "") -> Runner:
         return spinlane(programs.binary, f"{arguments} --drive inline {GUEST_NICS}", name, path)
 
+    def kv(page: int, mib: int) -> str:
+        """Soft-RoCE moves packets in kernel threads, which a process that spins would starve."""
+        return f"kv {kv_work(page, mib)} --set idle=yield"
+
     def writes(page: int, mib: int) -> list[Runner]:
         count = (mib << 20) // page
         return [
-            ours(f"kv {kv_work(page, mib)}"),
+            ours(kv(page, mib)),
             perftest("ib_write_bw", f"-s {page} -n {count} -N"),
         ]
 
@@ -117,10 +121,10 @@ def guest(programs: Programs) -> list[Row]:
         Row("verbs-latency", "guest", latency, is_noisy=True),
         Row("verbs-256", "guest", writes(256, 1)),
         Row("verbs-4096", "guest", writes(4096, 8), is_noisy=True),
-        Row("verbs-mooncake", "guest", [ours(f"kv {kv_work(4096, 4)}"), mooncake]),
+        Row("verbs-mooncake", "guest", [ours(kv(4096, 4)), mooncake]),
     ]
     for page in PACKED_PAGES:
-        work = f"kv {kv_work(page, max(1, page // 1024))} --set verbs.pack_below_bytes"
+        work = f"{kv(page, max(1, page // 1024))} --set verbs.pack_below_bytes"
         both = [ours(f"{work}=1MiB", "packed", "packed"), ours(f"{work}=0", "posted", "rdma")]
         rows.append(Row(f"pack-{page}", "guest", both))
     return rows
