@@ -121,7 +121,7 @@ import contextlib, logging, sys, threading, time, types, spinlane
 logs = threading.Event()
 
 def dawdle(record):
-    if threading.current_thread().daemon:
+    if threading.current_thread().daemon and not logs.is_set():
         logs.set()
         time.sleep(0.3)
 
