@@ -1,6 +1,8 @@
 //! Pairing NICs and rebuilding links, on the fake NIC and on real devices.
 
 use super::*;
+use crate::sys::verbs::NicInfo;
+use crate::sys::verbs::work::Completion as Status;
 
 fn verbs(builder: Builder) -> Builder {
     builder.transport(Transport::Verbs)
@@ -129,6 +131,39 @@ fn a_link_that_dies_with_no_port_event_is_rebuilt() {
     });
     await_link(&client, "a0", true);
     exchange((&client, &ours), (&server, &theirs)).unwrap();
+}
+
+/// What becomes of a write that a NIC of this vendor ends with a local operation error.
+fn write_through_local_error(vendor_id: u32) -> Result<(), Fault> {
+    let spec = FakeSpec { vendor_id, ..FakeSpec::default() };
+    let fabric = Fabric::new(&[("a0", spec.clone()), ("b0", spec)]);
+    let client = fabric.start(verbs(builder()), &["a0"]);
+    let server = fabric.start(verbs(listening()), &["b0"]);
+    let (ours, theirs) = join(&client, &server);
+    let (near, far) = (client.adopt(vec![7; 4096]).unwrap(), server.adopt(vec![0; 4096]).unwrap());
+    let grant = theirs.grant(&far, Rights::WRITE).unwrap();
+    let remote = ours.import(grant.descriptor()).unwrap();
+
+    fabric.fake.fail_next_write("a0", Status::LOCAL_OPERATION_ERROR);
+    let mut port = client.port(4).unwrap();
+    let token = port.submit(Write::new(&near, &remote).visible()).unwrap();
+    let result = port.wait(token, LONG).unwrap().expect("the write ends").result;
+    await_link(&client, "a0", false);
+    let mut landed = [0; 4096];
+    far.read(0, &mut landed).unwrap();
+    assert_eq!(landed, [if result.is_ok() { 7 } else { 0 }; 4096]);
+    result
+}
+
+#[test]
+fn a_write_that_soft_roce_cannot_send_takes_the_next_link() {
+    assert_eq!(write_through_local_error(NicInfo::SOFT_ROCE_VENDOR_ID), Ok(()));
+}
+
+#[test]
+fn a_write_that_hardware_refuses_is_not_tried_again() {
+    let result = write_through_local_error(FakeSpec::default().vendor_id);
+    assert!(matches!(result, Err(Fault::Verbs { status: Status::LOCAL_OPERATION_ERROR, .. })));
 }
 
 /// These need the guest's four devices, and flap its ports.

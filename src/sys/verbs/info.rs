@@ -25,6 +25,10 @@ pub struct NicInfo {
     pub ports: Vec<PortInfo>,
 }
 
+impl NicInfo {
+    pub(crate) const SOFT_ROCE_VENDOR_ID: u32 = 0xff_ffff;
+}
+
 /// The limits of an RDMA device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub(crate) struct NicLimits {

@@ -118,6 +118,8 @@ pub(crate) struct Completion {
 impl Completion {
     /// The status of a success.
     pub const SUCCESS: u32 = 0;
+    /// The status of a request that its own NIC could not carry out.
+    pub const LOCAL_OPERATION_ERROR: u32 = 2;
     /// The status of a request that was dropped because its queue pair had stopped.
     pub const FLUSHED: u32 = 5;
     /// The opcode of a receive that a send has filled.

@@ -133,7 +133,7 @@ impl VerbsLink {
                 } else if status != Completion::SUCCESS {
                     has_failed = true;
                     if status != Completion::FLUSHED {
-                        cause.get_or_insert(Fault::Verbs { status, vendor: vendor_error });
+                        cause.get_or_insert(self.hardware.alarm.nic.fault(status, vendor_error));
                     }
                 } else if !id.is_receive() {
                     self.sends[id.lane()].completed = id.number();

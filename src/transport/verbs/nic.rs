@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{Endpoint, Source};
 use crate::config::VerbsSettings;
-use crate::error::{Error, ErrorKind, Result, Size};
-use crate::sys::verbs::NicLimits;
+use crate::error::{Error, ErrorKind, Fault, Result, Size};
 use crate::sys::verbs::provider::{Device, Event, MemoryKey};
-use crate::sys::verbs::work::Access;
+use crate::sys::verbs::work::{Access, Completion};
+use crate::sys::verbs::{NicInfo, NicLimits};
 use crate::transport::Keyed;
 
 /// One port of an open device, with a protection domain of its own.
@@ -22,6 +22,7 @@ pub(crate) struct VerbsNic {
     pub(super) limits: NicLimits,
     pub(super) settings: VerbsSettings,
     name: String,
+    is_soft_roce: bool,
     alarms: Mutex<Alarms>,
 }
 
@@ -53,7 +54,9 @@ impl VerbsNic {
                 .remedy(format_args!("choose one of {ports:?}")));
         }
         let (name, limits, settings) = (info.name, info.limits, settings.clone());
-        Ok(Arc::new(Self { device, port, limits, settings, name, alarms: Mutex::default() }))
+        let (is_soft_roce, alarms) =
+            (info.vendor_id == NicInfo::SOFT_ROCE_VENDOR_ID, Mutex::default());
+        Ok(Arc::new(Self { device, port, limits, settings, name, is_soft_roce, alarms }))
     }
 
     /// The device's name.
@@ -129,6 +132,17 @@ impl VerbsNic {
             }
             (OutOfMemory, None) => Error::new(ErrorKind::OutOfMemory, action, cause),
             _ => Error::new(ErrorKind::Verbs, action, cause),
+        }
+    }
+
+    /// What a completion that failed, and was not merely flushed, says of its link.
+    #[cold]
+    pub(super) fn fault(&self, status: u32, vendor: u32) -> Fault {
+        match status {
+            // Hardware blames a malformed request so. Soft-RoCE means that a packet could not
+            // leave, as when its interface is going down, and then another link may succeed.
+            Completion::LOCAL_OPERATION_ERROR if self.is_soft_roce => Fault::LinkDown,
+            _ => Fault::Verbs { status, vendor },
         }
     }
 

@@ -48,7 +48,8 @@ impl Device for FakeDevice {
     fn info(&self) -> Result<NicInfo> {
         let ports = self.port(1).into_iter().collect();
         let nic = &self.fabric.state().nics[self.nic];
-        Ok(NicInfo { limits: nic.spec.limits, ports, ..NicInfo::example(&nic.name) })
+        let (vendor_id, limits) = (nic.spec.vendor_id, nic.spec.limits);
+        Ok(NicInfo { vendor_id, limits, ports, ..NicInfo::example(&nic.name) })
     }
 
     fn port(&self, port: u8) -> io::Result<PortInfo> {

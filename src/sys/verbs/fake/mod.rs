@@ -35,6 +35,7 @@ use crate::sys::os::event::EventFd;
 /// What a fake NIC can do. The default is a large RoCE NIC.
 #[derive(Clone, Debug)]
 pub(crate) struct FakeSpec {
+    pub vendor_id: u32,
     pub link_layer: LinkLayer,
     /// NICs reach each other only within one network.
     pub network: u8,
@@ -53,10 +54,12 @@ pub(crate) struct FakeSpec {
 
 impl Default for FakeSpec {
     fn default() -> Self {
+        let NicInfo { vendor_id, limits, .. } = NicInfo::example("");
         Self {
+            vendor_id,
             link_layer: LinkLayer::Ethernet,
             network: 0,
-            limits: NicInfo::example("").limits,
+            limits,
             mtu_bytes: 4096,
             max_message_bytes: 1 << 30,
             inline_bytes: 512,
@@ -201,6 +204,13 @@ impl FakeFabric {
         let mut state = self.state();
         let nic = state.nic_named(name);
         state.nics[nic].posts_left = Some(requests);
+    }
+
+    /// Makes the NIC's next write fail with this status, before any of it has left.
+    pub fn fail_next_write(&self, name: &str, status: u32) {
+        let mut state = self.state();
+        let nic = state.nic_named(name);
+        state.nics[nic].write_failure = Some(status);
     }
 
     /// Fails one of the NIC's queue pairs, chosen at random, with its event.

@@ -46,6 +46,7 @@ pub(super) struct Nic {
     pub gid_shift: u8,
     pub locked_bytes: u64,
     pub posts_left: Option<u32>,
+    pub write_failure: Option<u32>,
 }
 
 /// One opening of a NIC.
@@ -167,6 +168,7 @@ impl Nic {
             gid_shift: 0,
             locked_bytes: 0,
             posts_left: None,
+            write_failure: None,
         }
     }
 

@@ -121,7 +121,8 @@ impl State {
         let (Some(work), Some(path)) = (pair.sends.get(pair.delivered), pair.path) else {
             return false;
         };
-        let (place, is_read) = (pair.delivered, work.opcode == Opcode::Read);
+        let (place, nic) = (pair.delivered, pair.nic);
+        let (is_read, is_write) = (work.opcode == Opcode::Read, work.opcode == Opcode::Write);
         let must_wait = !is_working(pair)
             || work.due_ns > self.now_ns
             || (place > 0 && pair.sends[place - 1].doom.is_some())
@@ -130,7 +131,8 @@ impl State {
         let peer = self.reach(index).filter(|&peer| !must_wait && is_working(&self.pairs[peer]));
         let Some(peer) = peer else { return false };
         self.pairs[index].reads_out += u8::from(is_read);
-        let doom = self.execute(index, peer).err();
+        let planted = self.nics[nic].write_failure.take_if(|_| is_write);
+        let doom = planted.or_else(|| self.execute(index, peer).err());
         let due_ns = self.later();
         let pair = &mut self.pairs[index];
         pair.delivered += 1;
