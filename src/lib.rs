@@ -12,6 +12,10 @@
 //! The README has an example, and `docs/api.md` a tour.
 
 #![deny(unsafe_code)]
+#![cfg_attr(
+    spinlane_loom,
+    allow(dead_code, unused_imports, reason = "loom leaves out the tests that use these")
+)]
 
 #[cfg(feature = "capi")]
 mod capi;
