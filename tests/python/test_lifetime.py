@@ -110,7 +110,8 @@ def for_ever(call):
 for call in (b.accept, to_a.receive_bytes, lambda: remote.write(source).wait()):
     threading.Thread(target=for_ever, args=(call,), daemon=True).start()
 tokens = [remote.write(source) for _ in range(200)]
-tokens[0].wait()
+# Transfers take turns, so a short one ends while the long ones have hardly begun.
+remote.write(a.register(bytearray(1))).wait()
 """
     assert python("-c", program).stderr == ""
 
