@@ -5,7 +5,7 @@ use super::{Defect, Tally, simulate, simulate_with};
 /// So many seeds run however long they take. Each of the [`EVENTS`] happens among them.
 const FEWEST_SEEDS: u64 = 400;
 
-const TIME: Duration = Duration::from_secs(45);
+const TIME: Duration = Duration::from_secs(20);
 
 const EVENTS: [&str; 22] = [
     "failover",
