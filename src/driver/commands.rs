@@ -2,7 +2,7 @@
 
 use super::Driver;
 use super::cell::Cell;
-use super::context::Context;
+use super::context::{Context, rewind};
 use super::express::Express;
 use super::hub::{Command, Garbage, Notice};
 use super::ops::State;
@@ -134,6 +134,7 @@ impl Driver {
                 self.cx.notify(Notice::Garbage(garbage));
             }
         }
+        rewind(&mut self.barriers);
     }
 
     /// Adds the port of the thread that steps this driver, and returns its place.

@@ -79,6 +79,7 @@ impl Context {
                 break;
             }
         }
+        rewind(&mut self.notices);
         self.hub.notice_alarm.ring();
     }
 
@@ -139,5 +140,13 @@ impl Context {
             self.hub.mailboxes[super::SIGNAL_DRIVER].wake();
         }
         exists
+    }
+}
+
+/// Takes an empty queue back to the start of its buffer. One that is sized for the worst case would
+/// else walk through all of it, and take a page fault at each page.
+pub(super) fn rewind<T>(queue: &mut VecDeque<T>) {
+    if queue.is_empty() {
+        queue.clear();
     }
 }
