@@ -52,10 +52,12 @@ pub struct Gauges {
 impl Gauges {
     pub fn read() -> Self {
         // Left to itself glibc raises both thresholds, and keeps megabytes of free pages resident.
+        // `malloc_trim` leaves the free top of each thread's arena, so none may have one.
         // SAFETY: The calls only make it return free pages.
         unsafe {
             libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
-            libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, 0);
+            libc::mallopt(libc::M_TOP_PAD, 0);
             libc::malloc_trim(0);
         }
         let heap_bytes = HEAP_BYTES.load(Ordering::Relaxed);
