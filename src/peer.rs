@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
@@ -10,15 +11,16 @@ use crate::config::{Drive, Transport};
 use crate::driver::hub::Hub;
 use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
+use crate::memory::grants::Grantee;
 use crate::memory::id::Id;
 use crate::memory::window::Window;
 use crate::memory::{Place, Rights, Slice};
 use crate::sys::os::fork;
 use crate::wire::descriptor::Descriptor;
 
-/// Asks the control thread to close a connection.
+/// Asks the control thread to close a connection, and waits until its grants have ended.
 pub(crate) trait Closer: Send + Sync {
-    fn close(&self, peer: Id);
+    fn close(&self, peer: &Party);
 }
 
 /// Names a [`Peer`] among all that its engine ever has.
@@ -67,10 +69,9 @@ impl Peer {
         self.party.lost.get().or(self.hub.stopped.get()).copied()
     }
 
-    /// Closes the connection. Its operations fail, and its grants end.
+    /// Closes the connection. Its operations fail, and on return its grants have ended.
     ///
-    /// Messages that were already sent first get the `linger` time to leave. On verbs and TCP an
-    /// inline engine waits all of that time, unless another thread polls its port.
+    /// Messages that were already sent first get the `linger` time to leave.
     pub fn close(&self) {
         if self.hub.fork == fork::generation() {
             // What an inline port has sent through shared memory is with the peer already.
@@ -78,7 +79,7 @@ impl Peer {
             if (is_remote || self.hub.settings.drive == Drive::Thread) && self.fault().is_none() {
                 self.hub.linger(&self.party);
             }
-            self.closer.close(self.party.id);
+            self.closer.close(&self.party);
         }
     }
 
@@ -89,7 +90,7 @@ impl Peer {
     /// # Errors
     ///
     /// If the slice is not inside its region, the region is read-only or on a GPU and the rights do
-    /// not suit that, the peer has gone, or it already has `max_grants` grants.
+    /// not suit that, the region is closed, the peer has gone, or it already has `max_grants` grants.
     pub fn grant<'a>(&self, memory: impl Into<Slice<'a>>, rights: Rights) -> Result<Grant> {
         let slice = memory.into();
         let memory = slice.memory;
@@ -120,7 +121,15 @@ impl Peer {
             offset,
             keys: keys.iter().map(|keys| keys.remote.skip(offset)).collect(),
         };
-        Ok(Grant { peer: self.clone(), descriptor })
+        let grant = Grant { peer: self.clone(), descriptor };
+        if !memory.grants.add(Arc::<Party>::downgrade(&self.party), grant.descriptor.grant) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "make a grant",
+                "the region is closed",
+            ));
+        }
+        Ok(grant)
     }
 
     /// Turns a descriptor that this peer made for us into something that operations can name.
@@ -179,8 +188,8 @@ impl fmt::Debug for Peer {
 
 /// One peer's right to some memory.
 ///
-/// Dropping it starts its revocation. To learn when no byte can land any more, submit a
-/// [`Revoke`](crate::Revoke).
+/// Dropping it starts its revocation. To learn when no byte can land any more, call
+/// [`revoke`](Self::revoke) or submit a [`Revoke`](crate::Revoke).
 #[derive(Debug)]
 #[must_use = "dropping a grant revokes it"]
 pub struct Grant {
@@ -199,17 +208,37 @@ impl Grant {
         self.descriptor.grant.0
     }
 
-    pub(crate) fn start_revoking(&self) {
+    /// Revokes the grant, and waits until no byte of it can land. Its memory can then be reused.
+    ///
+    /// It needs no port, and works in every state: after an earlier revocation, with the peer lost,
+    /// and during or after a shutdown. A timeout of zero starts the revocation and only polls. In
+    /// an inline engine it does the engine's work meanwhile, as polling the port would.
+    ///
+    /// # Errors
+    ///
+    /// The memory is not safe to reuse after any of these.
+    ///
+    /// | Fault | Meaning |
+    /// |---|---|
+    /// | [`TimedOut`](Fault::TimedOut) | Only the wait has ended. Call it again. |
+    /// | [`Leaked`](Fault::Leaked) | A device could not be shown to have stopped. |
+    /// | [`Shutdown`](Fault::Shutdown) | This is a forked child, and the grant is its parent's. |
+    pub fn revoke(&self, timeout: Duration) -> Result<(), Fault> {
         let Peer { party, hub, .. } = &self.peer;
-        if hub.fork == fork::generation() && party.ledger.revoke(self.descriptor.grant) {
-            hub.attend(party);
+        if hub.fork != fork::generation() {
+            return Err(Fault::Shutdown);
         }
+        party.revoke(self.descriptor.grant);
+        party.wait_until_quiet(self.descriptor.grant, timeout)
     }
 }
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        self.start_revoking();
+        let Peer { party, hub, .. } = &self.peer;
+        if hub.fork == fork::generation() && party.ledger.revoke(self.descriptor.grant) {
+            hub.attend(party);
+        }
     }
 }
 

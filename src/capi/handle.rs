@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use super::failure::{Failure, Outcome, call, failure, invalid};
 use super::port::OpenPort;
@@ -14,17 +15,20 @@ use crate::{
 
 /// The settings of an engine that has not started. One thread at a time may use it.
 pub struct spinlane_builder;
-/// Owns the NICs, pollers and registrations of one process. Closing it shuts it down.
+/// Owns the NICs, pollers and registrations of one process. Closing it shuts it down, and on return
+/// neither it nor a peer touches any of its memory.
 pub struct spinlane_engine;
 /// A connection to another engine, or to this one. Closing the handle leaves it connected.
 pub struct spinlane_peer;
-/// Registered memory that peers can be granted. Closing it revokes its grants.
+/// Registered memory that peers can be granted. Closing it revokes its grants, and waits until no
+/// byte of them can land.
 pub struct spinlane_region;
 /// Buffers of one size, in memory that was registered once.
 pub struct spinlane_pool;
 /// The lease of one slot of a pool, which closing it returns. One thread at a time may use it.
 pub struct spinlane_buffer;
-/// One peer's right to some memory. Closing it starts its revocation.
+/// One peer's right to some memory. Closing it only starts its revocation; see
+/// `spinlane_grant_revoke`.
 pub struct spinlane_grant;
 /// A peer's memory that we may read or write.
 pub struct spinlane_remote;
@@ -167,10 +171,17 @@ pub(super) fn make<K: Kind<ALONE>, const ALONE: bool>(
 #[unsafe(no_mangle)]
 pub extern "C" fn spinlane_close(handle: *const c_void) -> spinlane_status {
     call(|| {
-        // Dropping it would wait for a thread that is blocked in one of its calls.
-        if tag_of(handle.addr() as u64) == spinlane_engine::TAG {
-            get(handle.cast::<spinlane_engine>())?.shutdown();
+        // Before the handle goes: a drop would wait for the threads that are in its calls, and a
+        // second closer must not be told that it is closed while its memory is still in use.
+        let mut waited = Ok(());
+        match tag_of(handle.addr() as u64) {
+            spinlane_engine::TAG => get(handle.cast::<spinlane_engine>())?.shutdown(),
+            spinlane_region::TAG => {
+                waited = get(handle.cast::<spinlane_region>())?.close(Duration::MAX);
+            }
+            _ => {}
         }
-        close(handle)
+        close(handle)?;
+        Ok(waited?)
     })
 }

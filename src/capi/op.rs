@@ -22,7 +22,7 @@ pub const SPINLANE_OP_READ: u32 = 4;
 pub const SPINLANE_OP_SIGNAL: u32 = 5;
 /// Waits until this engine's `signal` has reached `value`.
 pub const SPINLANE_OP_WAIT_SIGNAL: u32 = 6;
-/// Revokes `grant`. Once this has succeeded, no byte of the grant lands.
+/// Revokes `grant`. Once this has succeeded, no byte of the grant lands. A full port takes it too.
 pub const SPINLANE_OP_REVOKE: u32 = 7;
 /// Adds `value` to the 64-bit word of `remote` at `remote_offset`.
 pub const SPINLANE_OP_FETCH_ADD: u32 = 8;

@@ -215,7 +215,8 @@ pub unsafe extern "C" fn spinlane_peer_describe(
     unsafe { describe(info, gather) }
 }
 
-/// Ends the connection. Its operations fail, and its grants end. The handle stays open.
+/// Ends the connection. Its operations fail, and on return its grants have ended. The handle stays
+/// open.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinlane_peer_disconnect(peer: *const spinlane_peer) -> spinlane_status {
     call(|| get(peer).map(|peer| peer.close()))
@@ -241,6 +242,31 @@ pub extern "C" fn spinlane_peer_grant(
         Ok(peer
             .grant(slice(&region, offset, len), given.fold(Rights::NONE, |all, one| all | one))?)
     })
+}
+
+/// Revokes the grant, and returns `SPINLANE_OK` once no byte of it can land. It needs no port, and
+/// works in every state of the peer and the engine. `SPINLANE_PENDING` means that the time ran out:
+/// the revocation goes on, so call again before reusing the memory. The handle stays open.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinlane_grant_revoke(
+    grant: *const spinlane_grant,
+    timeout_ns: u64,
+) -> spinlane_status {
+    call(|| quiet(get(grant)?.revoke(Duration::from_nanos(timeout_ns))))
+}
+
+/// As `spinlane_grant_revoke`, for every grant that was ever made of the region, those whose handles
+/// were closed too. New grants of it are refused from now on. The handle stays open.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinlane_region_revoke(
+    region: *const spinlane_region,
+    timeout_ns: u64,
+) -> spinlane_status {
+    call(|| quiet(get(region)?.close(Duration::from_nanos(timeout_ns))))
+}
+
+fn quiet(waited: Result<(), Fault>) -> Result<(), Failure> {
+    waited.map_err(|fault| if fault == Fault::TimedOut { PENDING } else { fault.into() })
 }
 
 /// The number by which events name the grant.

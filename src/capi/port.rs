@@ -46,7 +46,9 @@ unsafe impl Growing for spinlane_completion {
 /// A port, and the records that give its tokens numbers. An operation's tag is its record's index.
 pub(super) struct OpenPort {
     port: Port,
-    records: Box<[Record]>,
+    depth: usize,
+    /// More than `depth` once the port has taken revocations beyond it.
+    records: Vec<Record>,
     free: Vec<u16>,
     /// The list of a wait for several. It is kept for its allocation.
     listed: Vec<Token>,
@@ -70,6 +72,7 @@ impl OpenPort {
         let indices = (0..port.room()).map(|index| index as u16);
         let record = |index| Record { number: number | u64::from(index), token: None, tag: 0 };
         Self {
+            depth: port.room(),
             records: indices.clone().map(record).collect(),
             listed: Vec::with_capacity(port.room()),
             free: indices.rev().collect(),
@@ -85,10 +88,13 @@ impl OpenPort {
         tag: u64,
         submit: impl FnOnce(&mut Port, &mut Scratch, u64) -> Outcome<Token>,
     ) -> Outcome<spinlane_token> {
-        // With no record free no slot is either, and the port rejects and counts the operation.
-        let index = self.free.last().copied().unwrap_or(0);
+        // With no record free no slot is either, and the port takes only a revocation.
+        let index = self.free.last().copied().unwrap_or(self.records.len() as u16);
         let token = submit(&mut self.port, &mut self.scratch, index.into())?;
-        self.free.pop();
+        if self.free.pop().is_none() {
+            let number = self.records[0].number >> 48 << 48 | u64::from(index);
+            self.records.push(Record { number, token: None, tag: 0 });
+        }
         let record = &mut self.records[usize::from(index)];
         let number = record.number & !USES | record.number.wrapping_add(1 << 16) & USES;
         *record = Record { number, token: Some(token), tag };
@@ -213,7 +219,7 @@ pub unsafe extern "C" fn spinlane_scatter(
 ) -> spinlane_status {
     answer(token, || {
         let mut open = get(port)?;
-        if count >= open.records.len() {
+        if count >= open.depth {
             return Err(invalid(format!("a scatter of {count} writes needs a deeper port")));
         }
         // SAFETY: The caller vouches for its pointers. Its own structs' size is the array's stride.

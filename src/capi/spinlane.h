@@ -95,7 +95,7 @@
 // Waits until this engine's `signal` has reached `value`.
 #define SPINLANE_OP_WAIT_SIGNAL 6
 
-// Revokes `grant`. Once this has succeeded, no byte of the grant lands.
+// Revokes `grant`. Once this has succeeded, no byte of the grant lands. A full port takes it too.
 #define SPINLANE_OP_REVOKE 7
 
 // Adds `value` to the 64-bit word of `remote` at `remote_offset`.
@@ -167,13 +167,15 @@ typedef struct spinlane_buffer spinlane_buffer;
 // The settings of an engine that has not started. One thread at a time may use it.
 typedef struct spinlane_builder spinlane_builder;
 
-// Owns the NICs, pollers and registrations of one process. Closing it shuts it down.
+// Owns the NICs, pollers and registrations of one process. Closing it shuts it down, and on return
+// neither it nor a peer touches any of its memory.
 typedef struct spinlane_engine spinlane_engine;
 
 // A point in a CUDA stream that an operation can wait for.
 typedef struct spinlane_event spinlane_event;
 
-// One peer's right to some memory. Closing it starts its revocation.
+// One peer's right to some memory. Closing it only starts its revocation; see
+// `spinlane_grant_revoke`.
 typedef struct spinlane_grant spinlane_grant;
 
 // Makes a CUDA stream wait for operations.
@@ -191,7 +193,8 @@ typedef struct spinlane_pool spinlane_pool;
 // For submitting and polling, by one thread at a time. Closing it cancels its operations.
 typedef struct spinlane_port spinlane_port;
 
-// Registered memory that peers can be granted. Closing it revokes its grants.
+// Registered memory that peers can be granted. Closing it revokes its grants, and waits until no
+// byte of them can land.
 typedef struct spinlane_region spinlane_region;
 
 // A peer's memory that we may read or write.
@@ -734,7 +737,8 @@ spinlane_status spinlane_engine_next_event(const struct spinlane_engine *engine,
 spinlane_status spinlane_peer_describe(const struct spinlane_peer *peer,
                                        struct spinlane_peer_info *info);
 
-// Ends the connection. Its operations fail, and its grants end. The handle stays open.
+// Ends the connection. Its operations fail, and on return its grants have ended. The handle stays
+// open.
 spinlane_status spinlane_peer_disconnect(const struct spinlane_peer *peer);
 
 // Gives the peer some of `SPINLANE_RIGHT_*` to a range of a region. `len` may be `SPINLANE_REST`.
@@ -745,6 +749,15 @@ spinlane_status spinlane_peer_grant(const struct spinlane_peer *peer,
                                     uint64_t len,
                                     uint32_t rights,
                                     struct spinlane_grant **grant);
+
+// Revokes the grant, and returns `SPINLANE_OK` once no byte of it can land. It needs no port, and
+// works in every state of the peer and the engine. `SPINLANE_PENDING` means that the time ran out:
+// the revocation goes on, so call again before reusing the memory. The handle stays open.
+spinlane_status spinlane_grant_revoke(const struct spinlane_grant *grant, uint64_t timeout_ns);
+
+// As `spinlane_grant_revoke`, for every grant that was ever made of the region, those whose handles
+// were closed too. New grants of it are refused from now on. The handle stays open.
+spinlane_status spinlane_region_revoke(const struct spinlane_region *region, uint64_t timeout_ns);
 
 // The number by which events name the grant.
 spinlane_status spinlane_grant_id(const struct spinlane_grant *grant, uint64_t *id);

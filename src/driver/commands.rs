@@ -218,6 +218,9 @@ impl Driver {
                 other => held.push(other),
             }
         }
+        for session in self.cells.iter().flatten().filter_map(|cell| cell.session.as_ref()) {
+            session.end_grants(fault == Fault::Leaked);
+        }
         let ops = &mut self.cx.ops;
         let mut at = None;
         while let Some(id) = ops.live_after(at) {
@@ -225,7 +228,7 @@ impl Driver {
             // The queues are not used again, so nothing is unlinked.
             ops[id].state = State::Busy;
             if ops.claim(id) {
-                ops[id].fault = Some(fault);
+                ops[id].stop(fault);
                 ops.finish(id);
             }
         }
@@ -235,13 +238,10 @@ impl Driver {
             while let Some(request) = ops.port(port).requests.take() {
                 let id = ops.admit(port, request);
                 if ops.claim(id) {
-                    ops[id].fault = Some(fault);
+                    ops[id].stop(fault);
                     ops.finish(id);
                 }
             }
-        }
-        for session in self.cells.iter().flatten().filter_map(|cell| cell.session.as_ref()) {
-            session.end_grants(fault == Fault::Leaked);
         }
         self.cx.ops.ports.iter_mut().flatten().for_each(|end| end.leak_if_it_must());
         self.wake_ports();

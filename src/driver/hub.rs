@@ -6,7 +6,7 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -18,6 +18,7 @@ use super::ports::PortEnd;
 use super::rail::{self, Rail};
 use super::session::Session;
 use super::session::rails::RailEnd;
+use super::waiting::InlineDriver;
 use super::{Driver, MAX_RAILS};
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Fault, Result};
@@ -238,6 +239,7 @@ pub(crate) struct Hub {
     /// Why the engine stopped, once no driver or device touches memory any more. If a poller
     /// panicked, that is how the control thread learns of it; `notice_alarm` rings.
     pub stopped: OnceLock<Fault>,
+    pub inline: OnceLock<Weak<dyn InlineDriver>>,
 }
 
 impl Hub {
@@ -292,6 +294,7 @@ impl Hub {
                 grace_ns: nanoseconds(settings.grace),
             },
             stopped: OnceLock::new(),
+            inline: OnceLock::new(),
             settings,
         });
         let driver = |(index, commands)| Driver::new(Arc::clone(&hub), index, commands, cells);
@@ -363,7 +366,9 @@ impl Hub {
     pub fn linger(&self, party: &Party) {
         let (flushed, waiter) = crossbeam_channel::bounded::<()>(0);
         self.home(party).send(Command::Flush(party.id, Box::new(flushed)));
-        waiter.recv_timeout(self.settings.linger).ok();
+        self.wait_until(self.settings.linger, || {
+            waiter.try_recv().is_err_and(|error| error.is_disconnected())
+        });
     }
 
     /// Makes every driver poll every link. A link whose completion queue has failed wakes nobody.

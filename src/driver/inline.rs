@@ -93,17 +93,16 @@ impl Driver {
         });
     }
 
-    /// Whether a plain receive into host memory, from this peer or from `Id::NONE`, can be an
-    /// [express](super::express) one.
+    /// Takes a plain receive into host memory, from this peer or from `Id::NONE`, if it can be an
+    /// [express](super::express) one. The next pass finds any message that is waiting for it.
     #[inline(always)]
-    pub fn can_express(&mut self, peer: Id) -> bool {
-        (!self.cx.express.is_empty() && self.cx.express.peer == peer) || self.open_express(peer)
-    }
-
-    /// Takes it. The next pass finds any message that is waiting for it.
-    #[inline(always)]
-    pub fn express(&mut self, serial: u64, into: Extent) {
-        self.cx.express.push(serial, into);
+    pub fn try_express(&mut self, peer: Id, serial: u64, into: Extent) -> bool {
+        let express = &self.cx.express;
+        let is_open = (!express.is_empty() && express.peer == peer) || self.open_express(peer);
+        if is_open {
+            self.cx.express.push(serial, into);
+        }
+        is_open
     }
 
     /// Says whether a pass would find this peer's messages. That then holds until the express
@@ -127,10 +126,16 @@ impl Driver {
         self.cx.express.entries()
     }
 
-    /// Makes operations of all express receives: before any other receive starts, before one is
-    /// cancelled, and before the port lets go of this driver.
+    /// Before the port goes, or another thread makes a pass: ends the short ways, which need it.
+    pub fn take_over_from_port(&mut self) {
+        self.end_burst();
+        self.admit_express();
+    }
+
+    /// Makes operations of all express receives: before any other receive starts, and before one is
+    /// cancelled.
     #[inline]
-    pub fn admit_express(&mut self) {
+    pub(super) fn admit_express(&mut self) {
         while let Some(id) = self.cx.express.admit(&mut self.cx.ops) {
             self.start_receive(id, self.cx.express.peer);
         }

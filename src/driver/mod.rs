@@ -21,6 +21,7 @@ mod rail;
 pub(crate) mod request;
 mod rest;
 mod session;
+pub(crate) mod waiting;
 mod watch;
 
 use std::collections::VecDeque;

@@ -121,6 +121,12 @@ impl Op {
         }
     }
 
+    /// Gives it the outcome of an engine that has stopped, which is what a revocation waits for.
+    pub fn stop(&mut self, fault: Fault) {
+        let is_fulfilled = matches!(self.request.gate, Gate::Quiet(..)) && fault != Fault::Leaked;
+        self.fault = (!is_fulfilled).then_some(fault);
+    }
+
     /// Whether the default deadline applies: it has started, and is no receive without a message.
     pub fn has_started(&self) -> bool {
         matches!(self.state, State::Busy | State::Send | State::Note | State::Ready)

@@ -1,6 +1,6 @@
 //! What every thread knows of one peer.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::counters::PeerCounters;
 use super::hub::Hub;
@@ -69,6 +69,7 @@ pub(crate) struct Introduction {
 #[derive(Debug)]
 pub(crate) struct Party {
     pub engine: EngineId,
+    pub(super) hub: Weak<Hub>,
     pub id: Id,
     pub home: usize,
     pub transport: Transport,
@@ -92,11 +93,12 @@ pub(crate) struct Party {
 }
 
 impl Party {
-    pub fn new(hub: &Hub, introduction: Introduction) -> Self {
+    pub fn new(hub: &Arc<Hub>, introduction: Introduction) -> Self {
         let Introduction { id, home, transport, instances, connection, terms, name } = introduction;
         let only_on = |wanted, entries: usize| if transport == wanted { entries } else { 0 };
         Self {
             engine: hub.id,
+            hub: Arc::downgrade(hub),
             lost: OnceLock::new(),
             ledger: Ledger::new(hub.settings.max_grants),
             revoked: Words::new(only_on(Transport::Verbs, terms.max_grants as usize)),

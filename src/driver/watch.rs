@@ -14,6 +14,8 @@ const LOOKS: usize = 32;
 /// Whether a glance may stand in for a pass.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Calm {
+    /// Another thread has made a pass, and the inline port may not have seen its completions.
+    Visited,
     /// A pass has just ended.
     Unknown,
     /// Since then there have been only lone messages, which leave a pass no work.
@@ -45,6 +47,16 @@ impl Driver {
             self.calm = Calm::No;
         }
         glanced
+    }
+
+    /// After a pass by another thread, whose completions the inline port must take first.
+    pub fn forbid_glance(&mut self) {
+        self.calm = Calm::Visited;
+    }
+
+    /// Whether the inline port must make a pass and take its completions before it sleeps.
+    pub fn must_be_stepped(&self) -> bool {
+        self.calm == Calm::Visited
     }
 
     /// Whether one cell is active, and only news can give a pass work.

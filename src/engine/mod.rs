@@ -22,7 +22,6 @@ use crate::config::Builder;
 use crate::control::Desk;
 use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::id::Id;
 use crate::metrics::Metrics;
 use crate::peer::{Closer, Peer, PeerId};
 use crate::poller::Pollers;
@@ -175,11 +174,9 @@ impl Engine {
     /// Stops the engine, in bounded time and with no help from any peer.
     ///
     /// Messages that were already sent get the `linger` time to leave. Then every operation fails,
-    /// every grant ends and every peer is lost. Regions and pools stay valid as plain memory.
-    /// Calling it again does nothing.
-    ///
-    /// An inline engine's port does that work, when it is next used or dropped. Drop the port first
-    /// if its last messages matter.
+    /// every grant ends and every peer is lost. On return neither the engine nor a peer touches any
+    /// of its memory, whichever thread called first, and whatever its ports do later. Regions and
+    /// pools stay valid as plain memory.
     pub fn shutdown(&self) {
         if self.desk.is_inherited() {
             return;
@@ -199,9 +196,10 @@ impl Engine {
 
 /// Weak, so that a peer's handle keeps no NIC open.
 impl Closer for Weak<Desk> {
-    fn close(&self, peer: Id) {
+    fn close(&self, peer: &Party) {
         if let Some(desk) = self.upgrade() {
-            desk.close_peer(peer);
+            desk.close_peer(peer.id);
+            desk.hub.wait_until(Duration::MAX, || peer.ledger.is_closed());
         }
     }
 }

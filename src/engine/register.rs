@@ -115,6 +115,7 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
         lendable: is_lendable,
         keys: keys.collect(),
         refusal,
+        grants: Default::default(),
         keeper: Box::new(Kept { desk: desk.clone(), id, parts: Some((registrations, hold)) }),
     }))
 }
@@ -188,15 +189,7 @@ struct Kept {
     parts: Option<(Vec<Registration>, Hold)>,
 }
 
-impl Keeper for Kept {
-    fn abandoned(&self, id: Id) {
-        for party in self.desk.peers() {
-            if party.ledger.revoke_region(id) {
-                self.desk.hub.attend(&party);
-            }
-        }
-    }
-}
+impl Keeper for Kept {}
 
 impl Drop for Kept {
     fn drop(&mut self) {

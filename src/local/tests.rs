@@ -22,9 +22,7 @@ const BYTES: u64 = 9 << 20;
 
 struct Owner<T>(T);
 
-impl<T: Send + Sync + 'static> Keeper for Owner<T> {
-    fn abandoned(&self, _: Id) {}
-}
+impl<T: Send + Sync + 'static> Keeper for Owner<T> {}
 
 fn region(address: u64, writable: bool, owner: impl Send + Sync + 'static) -> Region {
     Region::new(Arc::new(Memory {
@@ -37,6 +35,7 @@ fn region(address: u64, writable: bool, owner: impl Send + Sync + 'static) -> Re
         lendable: false,
         keys: Box::default(),
         refusal: None,
+        grants: Default::default(),
         keeper: Box::new(Owner(owner)),
     }))
 }

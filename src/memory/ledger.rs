@@ -20,6 +20,8 @@ pub(crate) struct Ledger {
     live: Windows,
     /// Per index, the last id that was revoked.
     revoked: Words,
+    /// Per index, the last id whose revocation somebody has waited for.
+    urgent: Words,
     /// Per index, the last id that became quiet.
     quiet: Words,
     /// Indices on their way to the driver, and on their way back.
@@ -44,6 +46,7 @@ impl Ledger {
         Self {
             live: Windows::new(limit),
             revoked: Words::new(limit),
+            urgent: Words::new(limit),
             quiet: Words::new(limit),
             revoking: Stack::new(limit),
             retired: Stack::new(limit),
@@ -102,16 +105,22 @@ impl Ledger {
         was_live
     }
 
-    /// As [`revoke`](Self::revoke), for every grant of a region.
+    /// As [`revoke`](Self::revoke), for a caller that waits until the grant is quiet.
     #[must_use]
-    pub fn revoke_region(&self, region: Id) -> bool {
-        let book = lock(&self.book);
-        let grants = book.entries.iter().flatten().filter(|(_, memory)| memory.id == region);
-        grants.fold(false, |news, &(id, _)| {
-            // Relaxed: only a hint. The control thread also collects on its own tick.
-            self.awaited.store(true, Ordering::Relaxed);
-            self.revoke(id) | news
-        })
+    pub fn revoke_urgently(&self, id: Id) -> bool {
+        self.urgent.raise(id.index(), id.0);
+        self.revoke(id)
+    }
+
+    /// For the home driver: whether anybody has waited for this revocation.
+    pub fn is_urgent(&self, id: Id) -> bool {
+        self.urgent.get(id.index()) >= id.0
+    }
+
+    /// A region is to be released as soon as its grants have been retired.
+    pub fn expect_release(&self) {
+        // Relaxed: only a hint. The control thread also collects on its own tick.
+        self.awaited.store(true, Ordering::Relaxed);
     }
 
     #[inline]
@@ -193,8 +202,14 @@ impl Ledger {
         drop(book);
     }
 
+    /// Whether [`close`](Self::close) has ended every grant.
+    pub fn is_closed(&self) -> bool {
+        lock(&self.book).closed
+    }
+
     fn let_go(&self, memory: Arc<Memory>) -> Option<Memory> {
         if self.has_leaked() {
+            memory.grants.leak();
             std::mem::forget(memory);
             return None;
         }

@@ -2,6 +2,7 @@
 
 pub(crate) mod batch;
 pub(crate) mod copy;
+pub(crate) mod grants;
 pub(crate) mod id;
 pub(crate) mod ledger;
 pub(crate) mod plan;

@@ -6,11 +6,13 @@ use std::any::Any;
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Place;
+use super::grants::Grants;
 use super::id::Id;
 use super::window::Spot;
-use crate::error::{Error, ErrorKind, Rejection, Result};
+use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::sys::{self, os::fork};
 
 /// Tells the engines of one process apart, so that a foreign handle is refused.
@@ -41,10 +43,7 @@ pub(crate) struct Keys {
 /// The engine's side of a memory: its registrations and its owner, released when this is dropped.
 ///
 /// That happens on whichever caller's thread lets go last, and never on a driver's.
-pub(crate) trait Keeper: Any + Send + Sync {
-    /// The last handle of region `id` has gone: revoke its grants.
-    fn abandoned(&self, id: Id);
-}
+pub(crate) trait Keeper: Any + Send + Sync {}
 
 /// What a region or a pool is made of. Operations and grants keep it alive.
 ///
@@ -64,6 +63,8 @@ pub(crate) struct Memory {
     pub keys: Box<[Keys]>,
     /// Why `keys` is empty although the engine has NICs.
     pub refusal: Option<String>,
+    pub grants: Grants,
+    #[expect(dead_code, reason = "it is held for its drop")]
     pub keeper: Box<dyn Keeper>,
 }
 
@@ -118,7 +119,8 @@ impl fmt::Debug for Memory {
 ///
 /// A peer may write it at any time, so safe code only copies in and out. Clones share the memory.
 /// Dropping the last one revokes all of its grants, and its owner is released after those
-/// revocations and all operations that use it have completed.
+/// revocations and all operations that use it have completed. To wait for the revocations,
+/// [`close`](Self::close) it.
 #[derive(Clone, Debug)]
 pub struct Region(Arc<Handle>);
 
@@ -128,7 +130,7 @@ struct Handle(Arc<Memory>);
 impl Drop for Handle {
     fn drop(&mut self) {
         if self.0.fork == fork::generation() {
-            self.0.keeper.abandoned(self.0.id);
+            self.0.grants.revoke_all();
         }
     }
 }
@@ -183,6 +185,22 @@ impl Region {
             Bound::Unbounded => self.len(),
         };
         Slice { memory: self.memory(), start, end }
+    }
+
+    /// Revokes every grant that was ever made of the region, dropped ones too, and waits until no
+    /// byte of them can land. From now on new grants are refused, through any clone.
+    ///
+    /// The memory stays valid, and the caller's own operations on it go on. As with
+    /// [`Grant::revoke`](crate::Grant::revoke), it needs no port and works in every state.
+    ///
+    /// # Errors
+    ///
+    /// As for `Grant::revoke`. After [`Fault::TimedOut`], call it again.
+    pub fn close(&self, timeout: Duration) -> Result<(), Fault> {
+        if self.memory().fork != fork::generation() {
+            return Err(Fault::Shutdown);
+        }
+        self.memory().grants.close(timeout)
     }
 
     /// Copies bytes out, starting at `offset`. From GPU memory this blocks until they are there.

@@ -166,9 +166,9 @@ impl Submit for Receive<'_> {
         let Self { into: local, peer, reduce, options } = self;
         let target = peer.map_or((0, Id::NONE), |peer| (peer.party.home, peer.party.id));
         let is_plain = options.are_plain() && reduce.is_none() && into.start.place == Place::Host;
-        if is_plain && port.can_express(target.1) {
-            // SAFETY: `check` found the extent in this memory.
-            return Ok(unsafe { port.express(local, into, options.tag) });
+        // SAFETY: `check` found the extent in this memory, which the next slot gets.
+        if is_plain && unsafe { port.try_express(target.1, into) } {
+            return Ok(port.claim_express(local, options.tag));
         }
         let slot = port.claim(options.tag);
         port.slot(slot).hold(local);

@@ -8,6 +8,7 @@ use crate::driver::SIGNAL_DRIVER;
 use crate::driver::request::{Gate, Held, Work};
 use crate::error::Rejection;
 use crate::memory::Rights;
+use crate::memory::grants::Grantee;
 use crate::memory::id::Id;
 use crate::peer::{Grant, Peer, Remote};
 use crate::port::{Port, Rejected, Token};
@@ -87,6 +88,9 @@ impl Submit for SignalWait<'_> {
 /// peer is, and its memory can be reused at once.
 ///
 /// A timeout or a cancel ends only the wait: the revocation goes on, and can be waited for again.
+///
+/// A full port takes it, and so does one whose engine has shut down. It then gets a slot beyond the
+/// port's depth, which may allocate, and it ends and releases its latch only as the port is polled.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "an operation does nothing until it is submitted"]
 pub struct Revoke<'a> {
@@ -108,13 +112,17 @@ impl Operation for Revoke<'_> {}
 impl Submit for Revoke<'_> {
     fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
         let party = &self.grant.peer.party;
-        port.check(party.engine, 1)?;
-        self.grant.start_revoking();
+        let has_room = port.check_revocation(party.engine)?;
+        let grant = Id(self.grant.id());
+        party.revoke(grant);
+        if !has_room {
+            return Ok(port.follow_revocation((party, grant), self.options)?);
+        }
         let slot = port.claim(self.options.tag);
         port.slot(slot).hold_revoker(Arc::clone(party));
         // SAFETY: The slot holds the party, which holds the ledger.
         unsafe {
-            let gate = Gate::Quiet(Held::new(&party.ledger), Id(self.grant.id()));
+            let gate = Gate::Quiet(Held::new(&party.ledger), grant);
             Ok(port.dispatch(slot, (party.home, Id::NONE), Work::Nothing, gate, &self.options))
         }
     }

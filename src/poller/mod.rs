@@ -14,19 +14,21 @@ use crate::config::{Drive, Idle, Settings};
 use crate::driver::Driver;
 use crate::driver::hub::{Hub, QUIET_LIMIT_NS, nanoseconds};
 use crate::driver::ports::PortShared;
+use crate::driver::waiting::InlineDriver;
 use crate::error::{Error, Fault, Result};
+use crate::sync::biased::{Biased, Owner};
 use crate::sync::lock;
 use crate::sys::os::{clock, fork, futex};
 use crate::topology::{PollerChoice, pin_current_thread};
 
-/// The most passes that the control thread makes for an inline engine that has no port.
+/// The most passes that another thread makes at a time in place of an inline engine's port.
 const TENDING_PASSES: usize = 64;
 
 /// An engine's drivers, and whatever steps them.
 pub(crate) struct Pollers {
     pub hub: Arc<Hub>,
-    /// Of an inline engine: its driver, while no port has it.
-    spare: Mutex<Option<Box<Stepper>>>,
+    /// Of an inline engine: its driver, until that stops. The port is the owner.
+    inline: OnceLock<Arc<Biased<Option<Stepper>>>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// Why the engine is stopping, and the same as a flag for the polling loop.
     cause: OnceLock<Fault>,
@@ -42,7 +44,7 @@ impl Pollers {
     pub fn new(hub: Arc<Hub>) -> Arc<Self> {
         Arc::new(Self {
             hub,
-            spare: Mutex::new(None),
+            inline: OnceLock::new(),
             threads: Mutex::new(Vec::new()),
             cause: OnceLock::new(),
             is_stopping: AtomicBool::new(false),
@@ -59,9 +61,10 @@ impl Pollers {
         let pollers = Self::new(hub);
         let mut started = Ok(());
         for (driver, choice) in drivers.into_iter().zip(choices) {
-            let stepper = Box::new(Stepper::new(driver, choice.idle, pollers.hub.settings.spin));
+            let stepper = Stepper::new(driver, choice.idle, pollers.hub.settings.spin);
             if is_inline {
-                *lock(&pollers.spare) = Some(stepper);
+                pollers.inline.get_or_init(|| Biased::new(Some(stepper)));
+                pollers.hub.inline.get_or_init(|| Arc::<Self>::downgrade(&pollers));
             } else {
                 started = started.and(pollers.spawn(stepper, choice));
             }
@@ -70,7 +73,7 @@ impl Pollers {
         Ok(pollers)
     }
 
-    fn spawn(self: &Arc<Self>, stepper: Box<Stepper>, choice: &PollerChoice) -> Result<()> {
+    fn spawn(self: &Arc<Self>, stepper: Stepper, choice: &PollerChoice) -> Result<()> {
         let (report, pinned) = mpsc::channel();
         let (pollers, core) = (Arc::clone(self), choice.core);
         let thread = thread::Builder::new().name(choice.name.clone()).spawn(move || {
@@ -82,7 +85,7 @@ impl Pollers {
     }
 
     /// A poller's life.
-    fn run(&self, mut stepper: Box<Stepper>) {
+    fn run(&self, mut stepper: Stepper) {
         let polled = catch_unwind(AssertUnwindSafe(|| {
             while !self.is_stopping() {
                 if stepper.timed_pass() == 0 {
@@ -112,7 +115,7 @@ impl Pollers {
     }
 
     /// Stops one driver. The last to stop fails every operation, as only then is all memory quiet.
-    pub fn retire(&self, mut stepper: Box<Stepper>, has_panicked: bool) {
+    pub fn retire(&self, mut stepper: Stepper, has_panicked: bool) {
         self.begin_stopping(if has_panicked { Fault::Panicked } else { Fault::Shutdown });
         let wait_for = |limit_ns: u64, done: &mut dyn FnMut() -> bool| {
             let until = clock::precise_ns() + limit_ns;
@@ -129,6 +132,7 @@ impl Pollers {
         };
         if !has_panicked {
             wait_for(nanoseconds(self.hub.settings.linger), &mut || {
+                stepper.driver.take_over_from_port();
                 (0..TENDING_PASSES).any(|_| stepper.timed_pass() == 0);
                 stepper.driver.is_flushed()
             });
@@ -168,15 +172,13 @@ impl Pollers {
 
     /// Lets messages that were sent leave, stops every driver and fails every operation. Call it
     /// before closing the peers' control sockets. It is bounded, and does nothing in a forked child.
-    ///
-    /// An inline driver that a port has stops when that port is next used, or dropped.
     pub fn stop(&self) {
         if self.hub.fork != fork::generation() {
             return;
         }
         self.begin_stopping(Fault::Shutdown);
-        if let Some(stepper) = self.take_spare() {
-            self.retire(stepper, false);
+        if self.inline.get().is_some() {
+            self.hub.wait_until(Duration::MAX, || self.hub.stopped.get().is_some());
         }
         let threads = std::mem::take(&mut *lock(&self.threads));
         for thread in threads {
@@ -191,29 +193,39 @@ impl Pollers {
     /// inline engine's driver while no port has it. Says whether to call again at once.
     pub fn tend(&self) -> bool {
         self.hub.flush();
-        let mut spare = lock(&self.spare);
-        let Some(stepper) = spare.as_mut() else { return false };
+        let visit = |inline: &Arc<Biased<_>>| inline.visit_unowned(Self::step_as_guest);
+        self.inline.get().and_then(visit).is_some_and(|stepped| self.is_busy_after(stepped))
+    }
+
+    /// Says whether there is more to do. A driver that has panicked is taken out.
+    fn step_as_guest(inline: &mut Option<Stepper>) -> Result<bool, Option<Box<Stepper>>> {
+        let Some(stepper) = inline else { return Ok(false) };
         let is_busy = || (0..TENDING_PASSES).all(|_| stepper.tending_pass() > 0);
-        let is_busy = catch_unwind(AssertUnwindSafe(is_busy));
-        if let Some(stepper) = spare.take_if(|_| is_busy.is_err()) {
-            drop(spare);
-            self.retire(stepper, true);
-        }
-        is_busy.unwrap_or(false)
+        catch_unwind(AssertUnwindSafe(is_busy)).map_err(|_| inline.take().map(Box::new))
     }
 
-    pub fn take_spare(&self) -> Option<Box<Stepper>> {
-        lock(&self.spare).take()
+    /// Outside the lock, since what a stopping driver drops may come back to it.
+    fn is_busy_after(&self, stepped: Result<bool, Option<Box<Stepper>>>) -> bool {
+        stepped.unwrap_or_else(|panicked| {
+            panicked.into_iter().for_each(|stepper| self.retire(*stepper, true));
+            false
+        })
     }
 
-    /// Takes an inline driver back from its port.
-    pub fn give_back(&self, stepper: Box<Stepper>) {
-        let mut spare = lock(&self.spare);
+    /// For an inline engine's port: the driver, unless another port has it.
+    pub fn claim_inline(&self) -> Option<Owner<Option<Stepper>>> {
+        self.inline.get()?.claim()
+    }
+}
+
+impl InlineDriver for Pollers {
+    fn step_for_caller(&self) {
+        let Some(inline) = self.inline.get() else { return };
         if self.is_stopping() {
-            drop(spare);
-            return self.retire(stepper, false);
+            let stepper = inline.visit(Option::take).flatten();
+            stepper.into_iter().for_each(|stepper| self.retire(stepper, false));
+        } else if let Some(stepped) = inline.visit(Self::step_as_guest) {
+            self.is_busy_after(stepped);
         }
-        *spare = Some(stepper);
-        self.hub.notice_alarm.ring();
     }
 }

@@ -76,7 +76,10 @@ impl Stepper {
     /// One pass by a thread that comes only now and then.
     pub fn tending_pass(&mut self) -> usize {
         self.until_listening = 1;
-        self.timed_pass()
+        self.driver.take_over_from_port();
+        let work = self.timed_pass();
+        self.driver.forbid_glance();
+        work
     }
 
     #[inline(never)]

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod completion;
+mod revocations;
 mod slots;
 mod submit;
 mod wait;
@@ -15,6 +16,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub use completion::{Completion, Rejected, Token};
+use revocations::Revocation;
 use slots::{Ready, Slots, Stage};
 
 use crate::config::Drive;
@@ -24,6 +26,7 @@ use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::memory::region::EngineId;
 use crate::op::Operation;
 use crate::poller::{Pollers, Stepper};
+use crate::sync::biased::Owner;
 use crate::sync::lock;
 use crate::sys::os::fork;
 use crate::sys::os::memory::Mapping;
@@ -51,10 +54,11 @@ pub struct Port {
     /// By driver.
     lanes: Box<[Lane]>,
     /// Of an inline engine: its driver, and this port's place in it.
-    inline: Option<(Box<Stepper>, u16)>,
+    inline: Option<(Owner<Option<Stepper>>, u16)>,
     /// Whether the inline driver has been given work since its last pass. A message that it took
     /// is ready to collect at once, but must not be collected before that pass has sent it.
     owes_pass: bool,
+    revocations: Vec<Revocation>,
     engine: EngineId,
     fork: u32,
     /// By slot, room for a message that is sent by copy.
@@ -99,7 +103,7 @@ impl Port {
         if hub.settings.drive == Drive::Inline {
             let taken = || refuse(ErrorKind::Limit, "an inline engine has only one".into());
             stepper =
-                Some(pollers.take_spare().ok_or_else(|| taken().remedy("use the thread drive"))?);
+                Some(pollers.claim_inline().ok_or_else(|| taken().remedy("use the thread drive"))?);
         }
         ports.push(Arc::downgrade(&shared));
         drop(ports);
@@ -109,9 +113,11 @@ impl Port {
         let lane = |(driver, mailbox): (usize, &Arc<Mailbox>)| {
             let (end, theirs) = join(&shared, depth, if stepper.is_some() { 1 } else { entries });
             match stepper.take() {
-                Some(mut stepper) => {
-                    let place = stepper.driver.add_inline_port(theirs);
-                    inline = Some((stepper, place));
+                Some(mut owner) => {
+                    // If the driver has just stopped, the port rejects everything.
+                    let add = |stepper: &mut Stepper| stepper.driver.add_inline_port(theirs);
+                    let place = owner.with(|stepper| stepper.as_mut().map_or(0, add));
+                    inline = Some((owner, place));
                 }
                 None => hub.add_port(driver, theirs),
             }
@@ -123,6 +129,7 @@ impl Port {
             lanes,
             inline,
             owes_pass: false,
+            revocations: Vec::new(),
             engine: hub.id,
             fork: hub.fork,
             copies,
@@ -136,7 +143,8 @@ impl Port {
     ///
     /// # Errors
     ///
-    /// If nothing started. [`Rejection::Full`] is back-pressure. A buffer comes back in the error.
+    /// If nothing started. [`Rejection::Full`] is back-pressure, which a [`Revoke`](crate::Revoke)
+    /// is spared. A buffer comes back in the error.
     #[inline(always)]
     pub fn submit(&mut self, operation: impl Operation) -> Result<Token, Rejected> {
         operation.submit(self)
@@ -266,6 +274,10 @@ impl Port {
         if self.stage(token)? != Stage::InFlight {
             return Ok(());
         }
+        if usize::from(token.slot()) >= self.slots.depth() {
+            self.slots.at(token.slot()).extras.is_cancelled = true;
+            return Ok(());
+        }
         self.owes_pass = self.is_inline();
         let mut cancel = |number: u16, slot: &slots::Slot| {
             self.shared.cancelled.raise(number.into(), slot.serial);
@@ -291,7 +303,7 @@ impl Port {
 
     /// How many slots are taken: by operations in flight, and by completions not yet collected.
     pub fn in_flight(&self) -> usize {
-        self.slots.depth() - self.slots.free()
+        self.slots.taken()
     }
 
     /// Makes one of the engine's drivers panic in its next pass. Not part of the API.
@@ -321,7 +333,10 @@ impl Drop for Port {
         if self.fork == fork::generation() {
             // One of them may say that its memory must be leaked.
             self.take_completions();
-            self.with_stepper(|stepper, _| stepper.driver.admit_express());
+            self.with_stepper(|stepper, _| stepper.driver.take_over_from_port());
+            self.revocations
+                .iter()
+                .for_each(|it| self.slots.end_here(it.slot, Err(Fault::Cancelled)));
         }
         let slots = std::mem::replace(&mut self.slots, Slots::new(0, 0));
         if self.fork != fork::generation() {
@@ -334,8 +349,9 @@ impl Drop for Port {
         for driver in 0..self.lanes.len() {
             self.hub().remove_port(driver, self.shared.id, Box::new(Arc::clone(&held)));
         }
-        if let Some((stepper, _)) = self.inline.take() {
-            self.pollers.give_back(stepper);
+        if self.inline.take().is_some() {
+            // The control thread steps the driver from now on.
+            self.hub().notice_alarm.ring();
         }
         if self.hub().stopped.get() == Some(&Fault::Leaked) {
             std::mem::forget(held);

@@ -22,6 +22,9 @@ use crate::wire::descriptor::Descriptor;
 
 const NONE: u16 = u16::MAX;
 
+/// What each use of a slot adds to its serial.
+const SERIAL_STEP: u64 = 1 << 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
     Free,
@@ -37,7 +40,9 @@ pub(super) struct Extras {
     pub trigger: Option<Trigger>,
     pub latch: Option<Latch>,
     /// The peer whose grant is being revoked.
-    revoker: Option<Arc<Party>>,
+    pub revoker: Option<Arc<Party>>,
+    /// Of a revocation that the port polls itself.
+    pub is_cancelled: bool,
 }
 
 #[repr(C)]
@@ -69,6 +74,15 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
+    /// Starts a use, and returns its serial.
+    #[inline(always)]
+    fn begin(&mut self, tag: u64) -> u64 {
+        let serial = self.serial + SERIAL_STEP;
+        (self.serial, self.stage, self.is_receive, self.tag) =
+            (serial, Stage::InFlight, false, tag);
+        serial
+    }
+
     #[inline(always)]
     pub fn hold(&mut self, local: LocalMemory<'_>) {
         match local.0 {
@@ -115,7 +129,10 @@ impl Slot {
 
 pub(super) struct Slots {
     port: u32,
-    slots: Box<[Slot]>,
+    /// Those from `depth` up are extra ones, which no driver knows.
+    slots: Vec<Slot>,
+    depth: usize,
+    free_extras: Vec<u16>,
     /// The free slots, linked by `next`. The one freed last is used first, as its lines are warm.
     first_free: u16,
     free: usize,
@@ -125,8 +142,8 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub fn new(port: u32, depth: usize) -> Self {
-        let slot = |number: u16| Slot {
+    fn unused(number: u16) -> Slot {
+        Slot {
             serial: number.into(),
             stage: Stage::Free,
             is_receive: false,
@@ -146,9 +163,21 @@ impl Slots {
             descriptor: None,
             shape: None,
             extras: Extras::default(),
-        };
-        let slots = (0..depth as u16).map(slot).collect();
-        Self { port, slots, first_free: 0, free: depth, first: NONE, last: NONE }
+        }
+    }
+
+    pub fn new(port: u32, depth: usize) -> Self {
+        let (slots, free_extras) = ((0..depth as u16).map(Self::unused).collect(), Vec::new());
+        Self {
+            port,
+            slots,
+            depth,
+            free_extras,
+            first_free: 0,
+            free: depth,
+            first: NONE,
+            last: NONE,
+        }
     }
 
     #[inline(always)]
@@ -157,7 +186,11 @@ impl Slots {
     }
 
     pub fn depth(&self) -> usize {
-        self.slots.len()
+        self.depth
+    }
+
+    pub fn taken(&self) -> usize {
+        self.slots.len() - self.free - self.free_extras.len()
     }
 
     #[inline(always)]
@@ -168,13 +201,27 @@ impl Slots {
     /// Takes a free slot, of which there is one. It has no fault and is in no group.
     #[inline(always)]
     pub fn claim(&mut self, tag: u64) -> (Token, &mut Slot) {
-        // The list ends beyond the last slot, so this fails if there is none.
+        debug_assert!(self.free > 0);
         let slot = &mut self.slots[usize::from(self.first_free)];
         (self.first_free, self.free) = (slot.next, self.free - 1);
-        let serial = slot.serial + (1 << 16);
-        (slot.serial, slot.stage, slot.is_receive, slot.tag) =
-            (serial, Stage::InFlight, false, tag);
-        (Token { port: self.port, serial }, slot)
+        (Token { port: self.port, serial: slot.begin(tag) }, slot)
+    }
+
+    /// The serial that the next [`claim`](Self::claim) gives.
+    #[inline(always)]
+    pub fn next_serial(&self) -> u64 {
+        self.slots[usize::from(self.first_free)].serial + SERIAL_STEP
+    }
+
+    /// Takes a slot beyond the depth, unless the numbers have run out.
+    pub fn claim_extra(&mut self, tag: u64) -> Option<(Token, &mut Slot)> {
+        let number = self.free_extras.pop().or_else(|| {
+            let number = Some(self.slots.len() as u16).filter(|&number| number != NONE)?;
+            self.slots.push(Self::unused(number));
+            Some(number)
+        })?;
+        let slot = &mut self.slots[usize::from(number)];
+        Some((Token { port: self.port, serial: slot.begin(tag) }, slot))
     }
 
     /// Takes a free slot for a message that an inline driver has taken at its submission.
@@ -191,7 +238,15 @@ impl Slots {
     fn release(&mut self, number: u16) {
         let slot = &mut self.slots[usize::from(number)];
         (slot.stage, slot.next) = (Stage::Free, self.first_free);
+        if usize::from(number) >= self.depth {
+            return self.release_extra(number);
+        }
         (self.first_free, self.free) = (number, self.free + 1);
+    }
+
+    #[cold]
+    fn release_extra(&mut self, number: u16) {
+        self.free_extras.push(number);
     }
 
     #[inline(always)]
@@ -239,7 +294,7 @@ impl Slots {
 
     /// The slots in flight that a driver has.
     pub fn dispatched(&self) -> impl Iterator<Item = (u16, &Slot)> {
-        (0..=u16::MAX).zip(&self.slots).filter(|(_, slot)| slot.is_dispatched())
+        (0..=u16::MAX).zip(&self.slots[..self.depth]).filter(|(_, slot)| slot.is_dispatched())
     }
 
     /// Records a completion.
@@ -257,6 +312,13 @@ impl Slots {
             }
         }
         self.push_ready(done.slot);
+    }
+
+    /// Ends an operation that no driver will.
+    #[cold]
+    pub fn end_here(&mut self, slot: u16, result: Result<(), Fault>) {
+        self.at(slot).extras.latch.iter().for_each(|latch| latch.release(result));
+        self.end(Done { result, value: 0, peer: Id::NONE, slot, path: None });
     }
 
     #[inline(always)]

@@ -37,6 +37,18 @@ impl Port {
         if is_fine { Ok(()) } else { Err(self.why_not(engine)) }
     }
 
+    /// As [`check`](Self::check) for a revocation, which needs neither room nor a running engine.
+    /// Says whether it has both.
+    pub(crate) fn check_revocation(&self, engine: EngineId) -> Result<bool, Rejection> {
+        if self.fork != fork::generation() {
+            return Err(Rejection::Forked);
+        }
+        if engine != self.engine {
+            return Err(Rejection::ForeignHandle);
+        }
+        Ok(self.slots.free() > 0 && !self.pollers.is_stopping())
+    }
+
     #[cold]
     fn why_not(&self, engine: EngineId) -> Rejection {
         if self.fork != fork::generation() {
@@ -100,35 +112,36 @@ impl Port {
     /// For an inline port, after [`check`](Self::check): sends a message here and now if it can.
     #[inline(always)]
     pub(crate) fn try_send(&mut self, peer: Id, bytes: &[u8], tag: u64) -> Option<Token> {
-        let (stepper, place) = self.inline.as_mut()?;
-        self.owes_pass |= stepper.driver.try_send(*place, peer, bytes)? == Sent::InNextPass;
+        let (owner, place) = self.inline.as_mut()?;
+        let sent = owner.with(
+            #[inline(always)]
+            |stepper| stepper.as_mut()?.driver.try_send(*place, peer, bytes),
+        );
+        self.owes_pass |= sent? == Sent::InNextPass;
         Some(self.slots.claim_sent(tag, peer, bytes.len() as u64))
     }
 
-    /// Whether this port's driver can take a plain receive into host memory as an express one.
-    #[inline(always)]
-    pub(crate) fn can_express(&mut self, peer: Id) -> bool {
-        self.inline.as_mut().is_some_and(|(stepper, _)| stepper.driver.can_express(peer))
-    }
-
-    /// Posts it, after [`check`](Self::check) and [`can_express`](Self::can_express).
+    /// For an inline port, after [`check`](Self::check): posts a plain receive into host memory as
+    /// an express one if it can.
     ///
     /// # Safety
     ///
-    /// `into` lies in `local`.
+    /// If it can, [`claim_express`](Self::claim_express) follows with the memory that `into` is in.
     #[inline(always)]
-    pub(crate) unsafe fn express(
-        &mut self,
-        local: LocalMemory<'_>,
-        into: Extent,
-        tag: u64,
-    ) -> Token {
+    pub(crate) unsafe fn try_express(&mut self, peer: Id, into: Extent) -> bool {
+        let Some((owner, _)) = &mut self.inline else { return false };
+        let serial = self.slots.next_serial();
+        owner.with(
+            #[inline(always)]
+            |stepper| stepper.as_mut().is_some_and(|it| it.driver.try_express(peer, serial, into)),
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn claim_express(&mut self, local: LocalMemory<'_>, tag: u64) -> Token {
         let (token, slot) = self.slots.claim(tag);
         slot.is_receive = true;
         slot.hold(local);
-        if let Some((stepper, _)) = &mut self.inline {
-            stepper.driver.express(token.serial, into);
-        }
         token
     }
 
@@ -199,7 +212,10 @@ impl super::Lane {
 impl Slot {
     /// Holds what the options name, and returns the deadline, the gate and the latch.
     #[inline(never)]
-    fn apply(&mut self, options: Options<'_>) -> (u64, Option<Gate>, Option<Alias<Latch>>) {
+    pub(super) fn apply(
+        &mut self,
+        options: Options<'_>,
+    ) -> (u64, Option<Gate>, Option<Alias<Latch>>) {
         let deadline_ns =
             options.timeout.map_or(0, |timeout| clock::deadline_ns(nanoseconds(timeout)));
         self.holds_more = true;

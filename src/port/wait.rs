@@ -8,7 +8,7 @@ use super::Port;
 use super::slots::Slots;
 use crate::driver::hub::nanoseconds;
 use crate::driver::request::{Done, Glanced};
-use crate::memory::id::Id;
+use crate::error::Fault;
 use crate::poller::{Pollers, Stepper};
 use crate::sys::os::{clock, futex};
 
@@ -24,6 +24,14 @@ const YIELD_NS: u64 = 5_000;
 /// After this long it sleeps, so that it takes nothing from one.
 const SLEEP_NS: u64 = 100_000;
 
+/// How long it sleeps at a time while it polls revocations itself.
+const REVOCATION_NAP: Duration = Duration::from_micros(100);
+
+#[cold]
+fn take_boxed(inline: &mut Option<Stepper>) -> Option<Box<Stepper>> {
+    inline.take().map(Box::new)
+}
+
 impl Port {
     /// Steps an inline driver once, and takes in the completions that have been handed over.
     /// Says whether the driver did anything.
@@ -33,6 +41,9 @@ impl Port {
             self.with_stepper(|stepper, _| stepper.inline_pass()).is_some_and(|work| work > 0);
         self.owes_pass = false;
         self.take_completions();
+        if !self.revocations.is_empty() {
+            self.poll_revocations();
+        }
         if self.pollers.is_stopping() {
             self.wind_down();
         }
@@ -45,19 +56,29 @@ impl Port {
         &mut self,
         run: impl FnOnce(&mut Stepper, &Pollers) -> R,
     ) -> Option<R> {
-        let (stepper, _) = self.inline.as_mut()?;
-        let outcome = catch_unwind(AssertUnwindSafe(|| run(stepper, &self.pollers))).ok();
-        if outcome.is_none() {
-            self.retire_inline(true);
+        let (owner, _) = self.inline.as_mut()?;
+        let mut panicked = None;
+        let outcome = owner.with(
+            #[inline(always)]
+            |inline| {
+                let stepper = inline.as_mut()?;
+                let outcome = catch_unwind(AssertUnwindSafe(|| run(stepper, &self.pollers))).ok();
+                if outcome.is_none() {
+                    panicked = take_boxed(inline);
+                }
+                outcome
+            },
+        );
+        if let Some(stepper) = panicked {
+            self.retire_inline(stepper, true);
         }
         outcome
     }
 
     #[cold]
-    fn retire_inline(&mut self, has_panicked: bool) {
-        if let Some((stepper, _)) = self.inline.take() {
-            self.pollers.retire(stepper, has_panicked);
-        }
+    #[expect(clippy::boxed_local, reason = "the box keeps a driver off the hot path's stack")]
+    fn retire_inline(&self, stepper: Box<Stepper>, has_panicked: bool) {
+        self.pollers.retire(*stepper, has_panicked);
     }
 
     #[inline(never)]
@@ -65,17 +86,17 @@ impl Port {
         for lane in &mut self.lanes {
             while let Some(done) = lane.end.completions.take() {
                 match &mut self.inline {
-                    _ if done.slot != Done::RUN => self.slots.end(done),
-                    Some((stepper, _)) => {
+                    Some((owner, _)) if done.slot == Done::RUN => owner.with(|stepper| {
+                        // If the driver has stopped, these receives fail with the rest.
+                        let Some(stepper) = stepper else { return };
                         let entries = stepper.driver.express_receives();
                         let (first, end) = ((done.value >> 32) as usize, done.value as u32);
                         for count in first..first + end.wrapping_sub(first as u32) as usize {
                             let entry = entries[count & (entries.len() - 1)];
                             self.slots.end_plainly(entry.serial as u16, done.peer, entry.len);
                         }
-                    }
-                    // The driver has panicked, and these receives fail with the rest.
-                    None => {}
+                    }),
+                    _ => self.slots.end(done),
                 }
             }
         }
@@ -84,21 +105,17 @@ impl Port {
     /// Once every driver has stopped, ends the operations that none of them came to see.
     #[cold]
     fn wind_down(&mut self) {
-        self.with_stepper(|stepper, _| stepper.driver.admit_express());
-        self.retire_inline(false);
+        if let Some(stepper) = self.inline.as_mut().and_then(|(owner, _)| owner.with(take_boxed)) {
+            self.retire_inline(stepper, false);
+        }
         let Some(&fault) = self.hub().stopped.get() else { return };
         self.take_completions();
         for slot in 0..self.slots.depth() as u16 {
             let held = self.slots.at(slot);
             if held.is_dispatched() {
-                held.extras.latch.iter().for_each(|latch| latch.release(Err(fault)));
-                self.slots.end(Done {
-                    result: Err(fault),
-                    value: 0,
-                    peer: Id::NONE,
-                    slot,
-                    path: None,
-                });
+                // A stopped engine is all that a revocation waits for.
+                let is_fulfilled = held.extras.revoker.is_some() && fault != Fault::Leaked;
+                self.slots.end_here(slot, if is_fulfilled { Ok(()) } else { Err(fault) });
             }
         }
     }
@@ -191,8 +208,11 @@ impl Port {
         left: Duration,
         has_ended: &mut impl FnMut(&Slots) -> bool,
     ) -> u32 {
+        let left = if self.revocations.is_empty() { left } else { left.min(REVOCATION_NAP) };
         let idle = |stepper: &mut Stepper, pollers: &Pollers| {
-            stepper.idle(Some(left), || pollers.is_stopping())
+            if !stepper.driver.must_be_stepped() {
+                stepper.idle(Some(left), || pollers.is_stopping());
+            }
         };
         if self.with_stepper(idle).is_some() {
             return TURNS_PER_LOOK;

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod bell;
+pub(crate) mod biased;
 pub(crate) mod counted;
 pub(crate) mod handoff;
 #[cfg(all(test, spinlane_loom))]

@@ -4,6 +4,7 @@ use loom::sync::Arc;
 use loom::thread;
 
 use super::bell::Bell;
+use super::biased::Biased;
 use super::shim::model::holds_and_needs;
 use super::shim::{AtomicU64, Ordering};
 use super::stack::Stack;
@@ -168,5 +169,19 @@ fn loom_a_raised_word_follows_its_bytes() {
         assert!(words.get(0) == 0 || first_seen.is_written());
         assert!(words.get(1) == 0 || second_seen.is_written());
         raiser.join().unwrap();
+    });
+}
+
+/// loom's cell fails the model if the two threads' uses of the value are not ordered.
+#[test]
+fn loom_the_owner_and_a_guest_of_a_biased_lock_take_turns() {
+    holds_and_needs(&["biased guest", "biased owner", "biased visit", "biased leave"], || {
+        let lock = Biased::new(0);
+        let mut owner = lock.claim().expect("it has no owner");
+        owner.with(|count| *count += 1);
+        let guest = thread::spawn(move || lock.visit(|count| *count += 1).is_some());
+        (0..2).for_each(|_| owner.with(|count| *count += 1));
+        let has_visited = guest.join().unwrap();
+        assert_eq!(owner.with(|count| *count), 3 + i32::from(has_visited));
     });
 }

@@ -4,10 +4,13 @@
 pub(crate) use loom::{
     cell::UnsafeCell,
     sync::atomic::{AtomicU32, AtomicU64, fence},
+    sync::{Mutex, MutexGuard},
 };
 pub(crate) use std::sync::atomic::Ordering;
 #[cfg(not(spinlane_loom))]
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+#[cfg(not(spinlane_loom))]
+pub(crate) use std::sync::{Mutex, MutexGuard};
 
 /// A cell with the interface of loom's, which checks every access.
 #[cfg(not(spinlane_loom))]

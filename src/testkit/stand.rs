@@ -7,7 +7,7 @@ use crate::config::{Settings, Transport};
 use crate::driver::Driver;
 use crate::driver::hub::Hub;
 use crate::driver::party::{Introduction, Party, Terms};
-use crate::memory::id::{Id, Ids};
+use crate::memory::id::Ids;
 use crate::memory::region::{Keeper, Keys, Memory};
 use crate::memory::window::Spot;
 use crate::memory::{Place, Region};
@@ -53,14 +53,12 @@ struct Kept {
     _arena: Arc<Arena>,
 }
 
-impl Keeper for Kept {
-    fn abandoned(&self, _: Id) {}
-}
+impl Keeper for Kept {}
 
 struct Unclosable;
 
 impl Closer for Unclosable {
-    fn close(&self, _: Id) {}
+    fn close(&self, _: &Party) {}
 }
 
 impl Stand {
@@ -123,6 +121,7 @@ impl Stand {
             lendable: is_direct,
             keys: registrations.iter().map(keys).collect(),
             refusal: None,
+            grants: Default::default(),
             keeper: Box::new(Kept { _registrations: registrations, _arena: Arc::clone(arena) }),
         })
     }

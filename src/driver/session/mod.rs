@@ -336,3 +336,11 @@ impl Session {
         self.end == Some(End::Quiet) && !self.receiving.has_backlog() && self.rails.are_idle()
     }
 }
+
+/// A session goes only once its links are quiet. The control thread has usually closed the ledger by
+/// then, but an engine that stops drops the notices that were on their way.
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.party.ledger.close();
+    }
+}

@@ -18,7 +18,6 @@ use crate::driver::hub::{Notice, Patience};
 use crate::driver::marks::Defect;
 use crate::driver::party::Party;
 use crate::driver::rail::{Broken, Order};
-use crate::driver::request::Gate;
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::transport::Link;
@@ -188,7 +187,7 @@ impl Session {
         let Some(waited_ns) = oldest.map(|&(_, since)| cx.now - since) else { return 0 };
         // Cutting links may fail other work, so a grant that was merely dropped waits longer.
         let Patience { grace_ns, deadline_ns } = cx.patience;
-        if waited_ns < grace_ns || (waited_ns < deadline_ns && !self.is_revocation_awaited(cx)) {
+        if waited_ns < grace_ns || (waited_ns < deadline_ns && !self.is_revocation_awaited()) {
             return 0;
         }
         let alive = self.rails.alive;
@@ -200,12 +199,9 @@ impl Session {
         is_news.into()
     }
 
-    /// Whether a token or a dropped region waits for one of this peer's grants.
-    fn is_revocation_awaited(&self, cx: &Context) -> bool {
-        let ledger = &self.party.ledger;
-        let mut gated = std::iter::successors(cx.gated.first(), |&id| cx.ops.next(id));
-        ledger.is_awaited()
-            || gated.any(|id| matches!(cx.ops[id].request.gate, Gate::Quiet(of, _) if std::ptr::eq(&*of, ledger)))
+    /// Whether a caller or a dropped region waits for one of this peer's grants.
+    fn is_revocation_awaited(&self) -> bool {
+        self.revocations.pending.iter().any(|&(grant, _)| self.party.ledger.is_urgent(grant))
     }
 
     /// Writes confirmations and revocations, and behind those opens new rails.

@@ -1,6 +1,7 @@
 //! Engines in one process. Their pollers sleep when idle, so many can run at once.
 
 mod door;
+mod grants;
 mod inline;
 mod lending;
 mod memory;
@@ -14,6 +15,7 @@ use std::thread;
 use std::time::Instant;
 
 use super::*;
+use crate::memory::id::Id;
 use crate::sys::verbs::fake::{FakeFabric, FakeSpec};
 use crate::*;
 
