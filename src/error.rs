@@ -141,6 +141,11 @@ pub enum Rejection {
     /// A receive that waits for an event or a trigger must name its peer.
     #[error("a receive that waits for an event or a trigger must name its peer")]
     NeedsPeer,
+    /// The memory of a message lies in more than one segment of its region.
+    #[error(
+        "the memory of a message must lie in one segment of its region; slice it, or use a write"
+    )]
+    SpansSegments,
     /// The engine has shut down.
     #[error("the engine has shut down")]
     Closed,

@@ -16,6 +16,7 @@ use crate::memory::batch::{Batch, Piece, Side};
 use crate::memory::copy::copy_batch;
 use crate::memory::plan::{Budget, Cursor};
 use crate::memory::region::Memory;
+use crate::memory::segments::{Position, View};
 use crate::memory::window::Spot;
 use crate::memory::{Place, Plan, Slice};
 use crate::reduce::{self, Element, Reduce};
@@ -86,7 +87,8 @@ impl<'a> LocalCopy<'a> {
     /// Nothing is written if a slice or the plan is out of bounds, the lengths differ, the
     /// destination is read-only or overlaps the source, or an address or the length of a reduction
     /// is no multiple of its element. The same holds for a plan of more than 2^22 pieces whose
-    /// two sides interleave, which is too many to check.
+    /// two sides interleave or span segments, and for a reduction whose elements the edge of a
+    /// segment cuts.
     ///
     /// If the GPU fails, the destination is unspecified and both regions' memory is leaked.
     pub fn run(self) -> Result<()> {
@@ -120,12 +122,20 @@ impl<'a> LocalCopy<'a> {
                 return Err(refusal(ErrorKind::InvalidInput, cause));
             }
         };
-        if let Some((_, element)) = self.how
-            && !(source.address | destination.address | len).is_multiple_of(element.size() as u64)
-        {
-            return Err(Rejection::Misaligned.into());
+        if let Some((_, element)) = self.how {
+            let is_aligned = |view: View<'_>| view.is_aligned(len, element.size() as u64);
+            if !(is_aligned(source)
+                && is_aligned(destination)
+                && len.is_multiple_of(element.size() as u64))
+            {
+                return Err(Rejection::Misaligned.into());
+            }
+            check_written_once(destination, len)?;
         }
-        if self.how.is_none() || source != destination {
+        let (plan, [source, destination]) = without_segments(plan, [source, destination])?;
+        let is_in_place =
+            |piece: Piece| source.address + piece.source == destination.address + piece.destination;
+        if self.how.is_none() || !plan.0.batches(DIRECT).flat_map(Batch::pieces).all(is_in_place) {
             check_overlap(&plan, source.address, destination.address)?;
         }
         let memories = [self.source.memory, self.destination.memory].map(Arc::clone);
@@ -135,6 +145,40 @@ impl<'a> LocalCopy<'a> {
 
 fn refusal(kind: ErrorKind, cause: impl fmt::Display) -> Error {
     Error::new(kind, "copy or reduce locally", cause)
+}
+
+/// The same copy, as a plan whose offsets count from one address on each side.
+fn without_segments(plan: Plan, views: [View<'_>; 2]) -> Result<(Plan, [Spot; 2])> {
+    let reach = plan.0.reach;
+    if let [Some(from), Some(to)] =
+        [views[0].together(reach.source), views[1].together(reach.destination)]
+    {
+        return Ok((plan, [from, to]));
+    }
+    let mut pieces = Vec::new();
+    for batch in plan.0.batches(DIRECT) {
+        let room = MAX_CHECKED_PIECES + 1 - pieces.len();
+        pieces.extend(Position::default().addressed(batch, views).take(room));
+        if pieces.len() > MAX_CHECKED_PIECES {
+            let cause = format!("it has more than {MAX_CHECKED_PIECES} pieces among segments");
+            return Err(refusal(ErrorKind::Limit, cause).remedy("split the plan"));
+        }
+    }
+    let lowest = |side: fn(&Piece) -> u64| pieces.iter().map(side).min().unwrap_or(0);
+    let [from, to] = [lowest(|piece| piece.source), lowest(|piece| piece.destination)];
+    let plan = Plan::ranges(pieces.iter().map(|p| (p.source - from, p.destination - to, p.len)))?;
+    let spot = |address, view: View<'_>| Spot { address, place: view.place };
+    Ok((plan, [spot(from, views[0]), spot(to, views[1])]))
+}
+
+/// Refuses a reduction into segments that share bytes, which it would combine twice.
+fn check_written_once(destination: View<'_>, len: u64) -> Result<()> {
+    let mut parts: Vec<_> = destination.parts(len).collect();
+    parts.sort_unstable();
+    match parts.windows(2).any(|two| two[0].0 + two[0].1 > two[1].0) {
+        true => Err(refusal(ErrorKind::InvalidInput, "segments of the destination share bytes")),
+        false => Ok(()),
+    }
 }
 
 /// Refuses a plan that writes a byte which it also reads. Host and GPU share one address space.
@@ -281,10 +325,14 @@ impl Step {
         self.plan.0.cut(&mut { self.cursor }, self.budget)
     }
 
-    /// The source, destination and length of a reduction, which is one piece.
-    fn operands(&self) -> (u64, u64, u64) {
-        let Piece { source, destination, len } = self.batch().piece(0);
-        (self.sides[0].address(source, 0), self.sides[1].address(destination, 0), len)
+    /// The source, destination and length of each piece of a reduction.
+    fn operands(&self) -> impl Iterator<Item = (u64, u64, u64)> {
+        let ([from, to], mut packed) = (self.sides, 0);
+        self.batch().pieces().map(move |Piece { source, destination, len }| {
+            let operands = (from.address(source, packed), to.address(destination, packed), len);
+            packed += len;
+            operands
+        })
     }
 
     /// The same work as two halves that meet in `bounce`.
@@ -302,9 +350,10 @@ impl Step {
     unsafe fn on_cpu(&self) {
         let [source, destination] = self.sides;
         if let Some(how) = self.how {
-            let (source, destination, len) = self.operands();
             // SAFETY: The job's checks found whole elements that are the same or do not overlap.
-            return unsafe { reduce::combine(how, source as _, destination as _, len as usize) };
+            return self.operands().for_each(|(source, destination, len)| unsafe {
+                reduce::combine(how, source as _, destination as _, len as usize);
+            });
         }
         let streaming =
             self.plan.bytes() >= STREAMING_BYTES && matches!(destination, Side::Placed(_));
@@ -322,10 +371,9 @@ impl Step {
             match self.how {
                 _ if !on_gpu => sequence.call(move || self.on_cpu()),
                 None => sequence.copy(self.batch(), self.sides),
-                Some(how) => {
-                    let (source, destination, len) = self.operands();
+                Some(how) => self.operands().try_for_each(|(source, destination, len)| {
                     sequence.reduce(how, source, destination, len)
-                }
+                }),
             }
         }
     }

@@ -99,6 +99,7 @@ impl Peer {
         }
         let (offset, len) = slice.bounds()?;
         let start = memory.reach(offset, len, rights.may_change())?;
+        let start = start.together(len).ok_or(Rejection::SpansSegments)?;
         if rights.contains(Rights::ATOMIC) && start.place != Place::Host {
             return Err(Rejection::NeedsHostMemory.into());
         }

@@ -145,6 +145,7 @@ codes! {
     SPINLANE_ERR_NEEDS_HOST_MEMORY <= Kind::Rejected(Rejection::NeedsHostMemory),
     SPINLANE_ERR_NEEDS_REGION <= Kind::Rejected(Rejection::NeedsRegion),
     SPINLANE_ERR_NEEDS_PEER <= Kind::Rejected(Rejection::NeedsPeer),
+    SPINLANE_ERR_SPANS_SEGMENTS <= Kind::Rejected(Rejection::SpansSegments),
     SPINLANE_ERR_FORKED <= Kind::Rejected(Rejection::Forked),
     SPINLANE_FAULT_CANCELLED <= Kind::Fault(Fault::Cancelled),
     SPINLANE_FAULT_TIMED_OUT <= Kind::Fault(Fault::TimedOut),

@@ -517,6 +517,9 @@ typedef struct spinlane_local_copy {
 // The handle was inherited through `fork`.
 #define SPINLANE_ERR_FORKED -115
 
+// The memory of a message lies in more than one segment of its region.
+#define SPINLANE_ERR_SPANS_SEGMENTS -116
+
 // The caller cancelled it.
 #define SPINLANE_FAULT_CANCELLED -200
 

@@ -90,6 +90,8 @@ pub const SPINLANE_ERR_NEEDS_REGION: spinlane_status = -113;
 pub const SPINLANE_ERR_NEEDS_PEER: spinlane_status = -114;
 /// The handle was inherited through `fork`.
 pub const SPINLANE_ERR_FORKED: spinlane_status = -115;
+/// The memory of a message lies in more than one segment of its region.
+pub const SPINLANE_ERR_SPANS_SEGMENTS: spinlane_status = -116;
 
 /// The caller cancelled it.
 pub const SPINLANE_FAULT_CANCELLED: spinlane_status = -200;

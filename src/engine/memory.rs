@@ -9,10 +9,10 @@ use super::register::{Backing, Role, enrol, with_released};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{self, Device};
 use crate::memory::pool::{MAX_SLOT_BYTES, MAX_SLOTS};
-use crate::memory::window::Spot;
+use crate::memory::segments::MAX_SEGMENTS;
 use crate::memory::{Place, Pool, Region};
 use crate::sys::os::affinity;
-use crate::sys::os::memory::{Mapping, check_range};
+use crate::sys::os::memory::{Mapping, check_ranges};
 
 impl Engine {
     /// Allocates a region of zeroed memory. Peers on this host copy straight out of such memory.
@@ -51,9 +51,8 @@ impl Engine {
         len: u64,
         owner: impl Send + 'static,
     ) -> Result<Region> {
-        let backing = self.callers_backing(pointer, len, Box::new(owner), Role::Region)?;
         // SAFETY: The caller vouches for the range.
-        unsafe { enrol(&self.desk, backing, Role::Region) }.map(Region::new)
+        unsafe { self.register_segments(&[(pointer, len)], owner) }
     }
 
     /// As [`register`](Self::register), for memory that neither this engine nor a peer may write.
@@ -71,8 +70,54 @@ impl Engine {
         len: u64,
         owner: impl Send + 'static,
     ) -> Result<Region> {
-        let backing = self.callers_backing(pointer, len, Box::new(owner), Role::ReadOnlyRegion)?;
         // SAFETY: The caller vouches for the range.
+        unsafe { self.register_segments_read_only(&[(pointer, len)], owner) }
+    }
+
+    /// Makes one region of many pointers and lengths, such as a cache with a tensor for each layer.
+    ///
+    /// Its offsets are those of the segments laid end to end, in this order, with no padding. They
+    /// may be empty, and may share bytes. Reads, writes and local copies cross from one segment to
+    /// the next; the memory of a message lies within one. All else is as for
+    /// [`register`](Self::register).
+    ///
+    /// # Errors
+    ///
+    /// If there are more than 2^20 segments, or they are neither all host memory nor all on one
+    /// GPU, and as for `register`.
+    ///
+    /// # Safety
+    ///
+    /// As for `register`, for every segment.
+    pub unsafe fn register_segments(
+        &self,
+        segments: &[(*mut u8, u64)],
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        let ranges = segments.iter().map(|&(pointer, len)| (pointer as u64, len));
+        let backing = self.callers_backing(ranges, Box::new(owner), Role::Region)?;
+        // SAFETY: The caller vouches for the ranges.
+        unsafe { enrol(&self.desk, backing, Role::Region) }.map(Region::new)
+    }
+
+    /// As [`register_segments`](Self::register_segments), for memory that neither this engine nor
+    /// a peer may write.
+    ///
+    /// # Errors
+    ///
+    /// As for `register_segments`, except that the segments need only be readable.
+    ///
+    /// # Safety
+    ///
+    /// As for `register_segments`.
+    pub unsafe fn register_segments_read_only(
+        &self,
+        segments: &[(*const u8, u64)],
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        let ranges = segments.iter().map(|&(pointer, len)| (pointer as u64, len));
+        let backing = self.callers_backing(ranges, Box::new(owner), Role::ReadOnlyRegion)?;
+        // SAFETY: The caller vouches for the ranges.
         unsafe { enrol(&self.desk, backing, Role::ReadOnlyRegion) }.map(Region::new)
     }
 
@@ -121,7 +166,8 @@ impl Engine {
         owner: impl Send + 'static,
     ) -> Result<Pool> {
         check_slots(len.checked_div(slot_bytes as u64).unwrap_or(0), slot_bytes)?;
-        let backing = self.callers_backing(pointer, len, Box::new(owner), Role::Pool)?;
+        let backing =
+            self.callers_backing([(pointer as u64, len)].into_iter(), Box::new(owner), Role::Pool)?;
         // SAFETY: The caller vouches for the range.
         unsafe { enrol(&self.desk, backing, Role::Pool) }
             .map(|memory| Pool::new(memory, slot_bytes))
@@ -129,18 +175,16 @@ impl Engine {
 
     fn callers_backing(
         &self,
-        pointer: *const u8,
-        len: u64,
+        given: impl ExactSizeIterator<Item = (u64, u64)>,
         owner: Box<dyn Send>,
         role: Role,
     ) -> Result<Backing> {
         self.desk.check("register memory")?;
-        let address = pointer as u64;
-        let place = gpu::locate(address, len)?;
+        let (place, ranges) = merge(given)?;
         if place == Place::Host {
-            check_range(address, len, role != Role::ReadOnlyRegion)?;
+            check_ranges(&ranges, role != Role::ReadOnlyRegion)?;
         }
-        Ok(Backing { start: Spot { address, place }, len, owner, memfd: None })
+        Ok(Backing { place, ranges, owner, memfd: None })
     }
 
     fn own_backing(&self, len: u64, place: Place, role: Role) -> Result<Backing> {
@@ -160,7 +204,7 @@ impl Engine {
                     (mapping.range().0, Box::new(mapping), memfd)
                 }
             };
-            Ok(Backing { start: Spot { address, place }, len, owner, memfd })
+            Ok(Backing { place, ranges: vec![(address, len)], owner, memfd })
         })
     }
 
@@ -183,6 +227,46 @@ impl Engine {
         }
         mapping.populate()
     }
+}
+
+/// Where segments live, and what is left of them once neighbours are merged and empty ones dropped.
+/// That is at least one, which is empty only if it is alone.
+fn merge(given: impl ExactSizeIterator<Item = (u64, u64)>) -> Result<(Place, Vec<(u64, u64)>)> {
+    let action = format!("register {} segments", given.len());
+    if given.len() > MAX_SEGMENTS {
+        let cause = format!("a region has at most {MAX_SEGMENTS}");
+        return Err(Error::new(ErrorKind::Limit, action, cause).remedy("make several regions"));
+    }
+    let mut given = given.peekable();
+    let first_address = given.peek().map_or(0, |&(address, _)| address);
+    let (mut first, mut ranges) = (None, Vec::<(u64, u64)>::new());
+    for (number, (address, len)) in given.enumerate().filter(|(_, (_, len))| *len > 0) {
+        let place = gpu::locate(address, len)?;
+        let (first_number, first_place) = *first.get_or_insert((number, place));
+        if place != first_place {
+            let name = |place| match place {
+                Place::Host => "the host".to_owned(),
+                Place::Gpu(ordinal) => format!("GPU {ordinal}"),
+            };
+            let (was, is) = (name(first_place), name(place));
+            let cause = format!("segment {first_number} is on {was}, and segment {number} on {is}");
+            return Err(Error::new(ErrorKind::InvalidInput, action, cause)
+                .remedy("make a region for each device"));
+        }
+        match ranges.last_mut() {
+            Some(last)
+                if last.0 + last.1 == address
+                    && (place == Place::Host || !gpu::starts_allocation(address)) =>
+            {
+                last.1 += len;
+            }
+            _ => ranges.push((address, len)),
+        }
+    }
+    Ok(match first {
+        Some((_, place)) => (place, ranges),
+        None => (gpu::locate(first_address, 0)?, vec![(first_address, 0)]),
+    })
 }
 
 fn check_slots(slots: u64, slot_bytes: usize) -> Result<()> {

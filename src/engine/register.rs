@@ -14,6 +14,7 @@ use crate::gpu::Device;
 use crate::memory::Place;
 use crate::memory::id::Id;
 use crate::memory::region::{Keeper, Keys, Memory};
+use crate::memory::segments::Segments;
 use crate::memory::window::Spot;
 use crate::transport::verbs::{Registration, Source};
 
@@ -32,8 +33,9 @@ pub(super) enum Role {
 
 /// A checked range, and what keeps it valid.
 pub(super) struct Backing {
-    pub start: Spot,
-    pub len: u64,
+    pub place: Place,
+    /// The address and the length of each segment. One is empty only if it is alone.
+    pub ranges: Vec<(u64, u64)>,
     pub owner: Box<dyn Send>,
     /// Through which a peer on this host can map it.
     pub memfd: Option<OwnedFd>,
@@ -45,7 +47,12 @@ pub(super) struct Backing {
 ///
 /// The range may be read, and unless it is read-only written, until its owner is dropped.
 pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Result<Arc<Memory>> {
-    let Backing { start, len, owner, memfd } = backing;
+    let Backing { place, ranges, owner, memfd } = backing;
+    let (start, len) = (Spot { address: ranges[0].0, place }, ranges[0].1);
+    let too_long =
+        || Error::new(ErrorKind::InvalidInput, "register memory", "its total length overflows");
+    let segments =
+        (ranges.len() > 1).then(|| Segments::new(&ranges).ok_or_else(too_long)).transpose()?;
     let hold: Hold = Arc::new(Mutex::new(Owner(Some(owner))));
     let settings = &desk.hub.settings;
     let may_lend = role != Role::Pool && len > 0 && settings.transports.contains(&Transport::Shm);
@@ -110,10 +117,11 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
         fork: desk.hub.fork,
         id,
         start,
-        len,
+        len: segments.as_ref().map_or(len, Segments::bytes),
         writable: role != Role::ReadOnlyRegion,
-        lendable: is_lendable,
-        keys: keys.collect(),
+        lendable: is_lendable && segments.is_none(),
+        keys: keys.filter(|_| segments.is_none()).collect(),
+        segments,
         refusal,
         grants: Default::default(),
         keeper: Box::new(Kept { desk: desk.clone(), id, parts: Some((registrations, hold)) }),

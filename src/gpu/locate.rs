@@ -11,6 +11,11 @@ pub(crate) fn locate(address: u64, len: u64) -> Result<Place> {
     Ok(on_gpu(address, len)?.map_or(Place::Host, |pointer| Place::Gpu(pointer.ordinal)))
 }
 
+/// Whether an allocation on a GPU starts here. The one before it may end here, and is shared apart.
+pub(crate) fn starts_allocation(address: u64) -> bool {
+    !matches!(Pointer::describe(address), Ok(Some(pointer)) if pointer.start != address)
+}
+
 /// Describes the first of these bytes if it is on a GPU, and then checks that all are.
 pub(super) fn on_gpu(address: u64, len: u64) -> Result<Option<Pointer>> {
     let action = || format!("use {} at {address:#x}", Size(len));

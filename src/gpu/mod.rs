@@ -30,7 +30,7 @@ mod words;
 
 pub(crate) use device::Device;
 pub use latch::Latch;
-pub(crate) use locate::locate;
+pub(crate) use locate::{locate, starts_allocation};
 pub(crate) use share::IpcExport;
 pub use stream::{Event, Stream};
 pub use trigger::Trigger;

@@ -9,6 +9,7 @@ pub(crate) mod plan;
 pub(crate) mod pool;
 pub(crate) mod region;
 mod rights;
+pub(crate) mod segments;
 pub(crate) mod span;
 pub(crate) mod window;
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::Place;
 use super::grants::Grants;
 use super::id::Id;
+use super::segments::{Segments, View};
 use super::window::Spot;
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::sys::{self, os::fork};
@@ -54,7 +55,10 @@ pub(crate) struct Memory {
     /// The fork generation of the process that made it.
     pub fork: u32,
     pub id: Id,
+    /// The first byte. [`view`](Self::view) finds the others.
     pub start: Spot,
+    /// Only if there are several.
+    pub segments: Option<Segments>,
     pub len: u64,
     pub writable: bool,
     /// Whether a peer on this host might be able to map it: a memfd, or GPU memory of a region.
@@ -69,8 +73,15 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
+    /// Its bytes from `offset` on.
+    #[inline(always)]
+    pub fn view(&self, offset: u64) -> View<'_> {
+        let several = |segments| View::of(segments, self.start.place);
+        self.segments.as_ref().map_or(self.start.into(), several).skip(offset)
+    }
+
     /// Checks a caller's own access to `len` bytes at `offset`, and says where they are.
-    pub fn reach(&self, offset: u64, len: u64, writing: bool) -> Result<Spot> {
+    pub fn reach(&self, offset: u64, len: u64, writing: bool) -> Result<View<'_>> {
         if self.fork != fork::generation() {
             return Err(Rejection::Forked.into());
         }
@@ -82,28 +93,33 @@ impl Memory {
             let cause = format!("the memory is {} bytes long", self.len);
             return Err(Error::new(ErrorKind::InvalidInput, action, cause));
         }
-        Ok(self.start.skip(offset))
+        Ok(self.view(offset))
     }
 
-    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        let Spot { address, place } = self.reach(offset, into.len() as u64, false)?;
-        match place {
-            _ if into.is_empty() => {}
-            Place::Gpu(ordinal) => sys::cuda::read(ordinal, address, into)?,
-            // SAFETY: `reach` checked the range, and `self` keeps it mapped. No reference to it is
-            // made, and any bytes that a peer writes meanwhile are valid bytes.
-            Place::Host => unsafe { into.as_mut_ptr().copy_from(address as *const u8, into.len()) },
+    pub fn read(&self, offset: u64, mut into: &mut [u8]) -> Result<()> {
+        let view = self.reach(offset, into.len() as u64, false)?;
+        for (address, len) in view.parts(into.len() as u64) {
+            let part;
+            (part, into) = into.split_at_mut(len as usize);
+            match view.place {
+                Place::Gpu(ordinal) => sys::cuda::read(ordinal, address, part)?,
+                // SAFETY: `reach` checked the range, and `self` keeps it mapped.
+                Place::Host => unsafe { part.as_mut_ptr().copy_from(address as _, part.len()) },
+            }
         }
         Ok(())
     }
 
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let Spot { address, place } = self.reach(offset, bytes.len() as u64, true)?;
-        match place {
-            _ if bytes.is_empty() => {}
-            Place::Gpu(ordinal) => sys::cuda::write(ordinal, address, bytes)?,
-            // SAFETY: As in `read`, and `reach` checked that it is writable.
-            Place::Host => unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) },
+    pub fn write(&self, offset: u64, mut bytes: &[u8]) -> Result<()> {
+        let view = self.reach(offset, bytes.len() as u64, true)?;
+        for (address, len) in view.parts(bytes.len() as u64) {
+            let part;
+            (part, bytes) = bytes.split_at(len as usize);
+            match view.place {
+                Place::Gpu(ordinal) => sys::cuda::write(ordinal, address, part)?,
+                // SAFETY: As in `read`, and `reach` checked that it is writable.
+                Place::Host => unsafe { (address as *mut u8).copy_from(part.as_ptr(), part.len()) },
+            }
         }
         Ok(())
     }
@@ -160,9 +176,16 @@ impl Region {
         self.memory().start.place
     }
 
-    /// The first byte: a host pointer, or a CUDA device pointer.
+    /// The first byte: a host pointer, or a CUDA device pointer. Only in a region of one
+    /// [segment](Self::segments) do all the others follow it.
     pub fn as_ptr(&self) -> *mut u8 {
         self.memory().start.address as *mut u8
+    }
+
+    /// The pointer and the length of each segment, in order, once neighbours are merged and empty
+    /// ones left out.
+    pub fn segments(&self) -> impl Iterator<Item = (*mut u8, u64)> {
+        self.memory().view(0).parts(self.len()).map(|(address, len)| (address as *mut u8, len))
     }
 
     /// Why the engine's NICs cannot reach this memory, if it has NICs and they cannot.

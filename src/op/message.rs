@@ -6,6 +6,7 @@ use crate::driver::request::{Extent, Gate, Intake, Work};
 use crate::error::Rejection;
 use crate::memory::Place;
 use crate::memory::id::Id;
+use crate::memory::region::Memory;
 use crate::peer::Peer;
 use crate::port::{Port, Rejected, Token};
 use crate::reduce::{Element, Reduce};
@@ -47,6 +48,11 @@ impl<'a> Message<'a> {
     options!(gated);
 }
 
+#[inline(always)]
+fn extent(memory: &Memory, offset: u64, len: u64) -> Result<Extent, Rejection> {
+    Ok(Extent { start: memory.view(offset).together(len).ok_or(Rejection::SpansSegments)?, len })
+}
+
 const _: () = assert!(Message::MAX_COPIED_BYTES == crate::wire::frame::MAX_WHOLE_BYTES);
 
 impl Operation for Message<'_> {}
@@ -76,10 +82,8 @@ impl Submit for Message<'_> {
             }
         };
         let checked = port.check(party.engine, 1).and_then(|()| local.check(party.engine, false));
-        let work = match checked {
-            Ok((memory, offset, len)) => {
-                Work::Send(Extent { start: memory.start.skip(offset), len })
-            }
+        let work = match checked.and_then(|(memory, offset, len)| extent(memory, offset, len)) {
+            Ok(extent) => Work::Send(extent),
             Err(reason) => return Err(local.reject(reason)),
         };
         let slot = port.claim(options.tag);
@@ -137,7 +141,7 @@ impl<'a> Receive<'a> {
         if let Source::Buf(buf) = &self.into.0 {
             len = buf.capacity() as u64;
         }
-        let start = memory.start.skip(offset);
+        let Extent { start, .. } = extent(memory, offset, len)?;
         if self
             .reduce
             .is_some_and(|(_, element)| !start.address.is_multiple_of(element.size() as u64))

@@ -116,6 +116,7 @@ impl Stand {
             fork: self.hub.fork,
             id: self.region_ids.take().unwrap(),
             start: Spot { address, place },
+            segments: None,
             len,
             writable: true,
             lendable: is_direct,

@@ -7,7 +7,7 @@ use rustix::fs::{self, MemfdFlags};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::event::{Epoll, EventFd};
-use super::memory::{Mapping, check_range};
+use super::memory::{Mapping, check_ranges};
 use super::*;
 use crate::error::ErrorKind;
 
@@ -80,13 +80,13 @@ fn ranges_are_checked_for_holes_and_rights() {
     // SAFETY: Nothing uses the page.
     unsafe { mm::mprotect(last.ptr.cast(), page, MprotectFlags::READ) }.unwrap();
     let (address, page) = (mapping.span().ptr as u64, page as u64);
-    check_range(address + 1, 2 * page - 1, true).unwrap();
-    check_range(address, 3 * page, false).unwrap();
-    check_range(0, 0, true).unwrap();
-    let error = check_range(address + 1, 2 * page, true).unwrap_err();
+    check_ranges(&[(address + 1, 2 * page - 1)], true).unwrap();
+    check_ranges(&[(address, 3 * page)], false).unwrap();
+    check_ranges(&[(0, 0)], true).unwrap();
+    let error = check_ranges(&[(address + 1, 2 * page)], true).unwrap_err();
     assert!(error.to_string().contains("not writable"), "{error}");
-    assert!(check_range(8, 8, false).unwrap_err().to_string().contains("nothing is mapped"));
-    assert_eq!(check_range(u64::MAX, 2, false).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert!(check_ranges(&[(8, 8)], false).unwrap_err().to_string().contains("nothing is mapped"));
+    assert_eq!(check_ranges(&[(u64::MAX, 2)], false).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
 #[test]
