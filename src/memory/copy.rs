@@ -7,7 +7,9 @@
 #![allow(unsafe_code)]
 
 use super::batch::{Batch, Piece, Side};
-use crate::sys::copy::{LINE_BYTES, end_streaming, prefetch, prefetch_to_write, stream_lines};
+use crate::sys::copy::{
+    LINE_BYTES, copy_shared, end_streaming, prefetch, prefetch_to_write, stream_lines,
+};
 
 /// How many pieces ahead memory is asked for.
 const AHEAD_PIECES: usize = 8;
@@ -149,7 +151,7 @@ impl Run {
     #[inline(always)]
     unsafe fn copy(self) {
         // SAFETY: The caller vouches for it.
-        unsafe { self.to.copy_from(self.from, self.len) };
+        unsafe { copy_shared(self.from, self.to, self.len) };
     }
 
     /// Copies what is not to be streamed, and returns the whole destination lines that are.

@@ -14,7 +14,7 @@ use super::id::Id;
 use super::segments::{Segments, View};
 use super::window::Spot;
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
-use crate::sys::{self, os::fork};
+use crate::sys::{self, copy::copy_shared, os::fork};
 
 /// Tells the engines of one process apart, so that a foreign handle is refused.
 pub(crate) type EngineId = u32;
@@ -104,7 +104,7 @@ impl Memory {
             match view.place {
                 Place::Gpu(ordinal) => sys::cuda::read(ordinal, address, part)?,
                 // SAFETY: `reach` checked the range, and `self` keeps it mapped.
-                Place::Host => unsafe { part.as_mut_ptr().copy_from(address as _, part.len()) },
+                Place::Host => unsafe { copy_shared(address as _, part.as_mut_ptr(), part.len()) },
             }
         }
         Ok(())
@@ -118,7 +118,7 @@ impl Memory {
             match view.place {
                 Place::Gpu(ordinal) => sys::cuda::write(ordinal, address, part)?,
                 // SAFETY: As in `read`, and `reach` checked that it is writable.
-                Place::Host => unsafe { (address as *mut u8).copy_from(part.as_ptr(), part.len()) },
+                Place::Host => unsafe { copy_shared(part.as_ptr(), address as _, part.len()) },
             }
         }
         Ok(())
@@ -133,7 +133,9 @@ impl fmt::Debug for Memory {
 
 /// Registered memory that peers can be granted: a KV cache, or a model's weights.
 ///
-/// A peer may write it at any time, so safe code only copies in and out. Clones share the memory.
+/// A peer may write it at any time, so safe code only copies in and out. Copies, operations and
+/// peers may race for the same bytes: each byte then has one of the values written to it. Clones
+/// share the memory.
 /// Dropping the last one revokes all of its grants, and its owner is released after those
 /// revocations and all operations that use it have completed. To wait for the revocations,
 /// [`close`](Self::close) it.

@@ -1,5 +1,6 @@
 //! A run of host bytes that someone else may be writing.
 
+use crate::sys::copy::{copy_shared, copy_shared_word};
 use crate::sys::os::memory::Mapping;
 
 /// A pointer and a length, laid out as `iovec`.
@@ -77,12 +78,10 @@ pub(crate) unsafe fn copy_payload(from: Span, to: *mut u8) {
     unsafe {
         if (8..=16).contains(&from.len) {
             for at in [0, from.len - 8] {
-                to.add(at)
-                    .cast::<u64>()
-                    .write_unaligned(from.ptr.add(at).cast::<u64>().read_unaligned());
+                copy_shared_word(from.ptr.add(at), to.add(at));
             }
         } else {
-            to.copy_from_nonoverlapping(from.ptr, from.len);
+            copy_shared(from.ptr, to, from.len);
         }
     }
 }

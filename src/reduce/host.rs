@@ -3,11 +3,15 @@
 //! Each is a plain loop with no branch in its body, which the compiler vectorises: once for the
 //! build's own target, and once for AVX2. Only the conversions of `f16` are written by hand.
 
+use std::mem::MaybeUninit;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::{Element, Reduce};
-use crate::sys::copy::{LINE_BYTES, prefetch, with_default_float_mode};
+use crate::sys::copy::{LINE_BYTES, copy_shared, prefetch, with_default_float_mode};
+#[cfg(target_arch = "x86_64")]
+use crate::sys::copy::{VECTOR_BYTES, load_shared_avx, store_shared_avx};
 
 /// Each step of this many bytes first asks for those that lie `AHEAD_BYTES` further on.
 const STEP_BYTES: usize = 512;
@@ -26,7 +30,7 @@ pub(crate) unsafe fn combine(
     len: usize,
 ) {
     debug_assert!(len.is_multiple_of(how.1.size()));
-    let operands = Operands { source, destination, len };
+    let operands = Operands { source, destination, len, has_avx: false };
     with_default_float_mode(|| {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
@@ -43,6 +47,9 @@ pub(super) struct Operands {
     source: *const u8,
     destination: *mut u8,
     len: usize,
+    /// Set only where the code is built for it, so that it is a constant in every loop.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    has_avx: bool,
 }
 
 impl Operands {
@@ -52,12 +59,17 @@ impl Operands {
     #[cfg(test)]
     pub unsafe fn new(source: &[u8], destination: &mut [u8]) -> Self {
         assert_eq!(source.len(), destination.len());
-        Self { source: source.as_ptr(), destination: destination.as_mut_ptr(), len: source.len() }
+        Self {
+            source: source.as_ptr(),
+            destination: destination.as_mut_ptr(),
+            len: source.len(),
+            has_avx: false,
+        }
     }
 
     /// Applies `pair` to every whole `T`, which is plain data, and returns what is left.
     #[inline(always)]
-    fn each<T>(self, pair: impl Fn(T, T) -> T) -> Self {
+    fn each<T>(self, pair: impl Fn(T, T) -> T + Copy) -> Self {
         let (source, destination) = (self.source.cast::<T>(), self.destination.cast::<T>());
         let count = self.len / size_of::<T>();
         let mut done = 0;
@@ -69,11 +81,31 @@ impl Operands {
                 prefetch(self.destination.wrapping_add(ahead));
             }
             let end = count.min(done + STEP_BYTES / size_of::<T>());
-            for index in done..end {
-                // SAFETY: The element lies within `len`, and any bits are a valid `T`.
+            #[cfg(target_arch = "x86_64")]
+            if self.has_avx && size_of::<T>() <= VECTOR_BYTES {
+                let lanes = VECTOR_BYTES / size_of::<T>();
+                while done + lanes <= end {
+                    let (from, to) = (source.wrapping_add(done), destination.wrapping_add(done));
+                    // SAFETY: The elements lie within `len`, and the CPU has the feature.
+                    unsafe {
+                        on_copies::<T, VECTOR_BYTES>(
+                            (from, to, lanes),
+                            #[inline(always)]
+                            |from, to, _| load_shared_avx(from, to),
+                            #[inline(always)]
+                            |from, to, _| store_shared_avx(from, to),
+                            pair,
+                        );
+                    }
+                    done += lanes;
+                }
+            }
+            if done < end {
+                // SAFETY: The elements lie within `len`, and fit in a step.
                 unsafe {
-                    let (from, to) = (source.add(index), destination.add(index));
-                    to.write_unaligned(pair(to.read_unaligned(), from.read_unaligned()));
+                    let copy = |from, to, len| copy_shared(from, to, len);
+                    let rest = (source.add(done), destination.add(done), end - done);
+                    on_copies::<T, STEP_BYTES>(rest, copy, copy, pair);
                 }
             }
             done = end;
@@ -82,13 +114,42 @@ impl Operands {
             source: source.wrapping_add(count).cast(),
             destination: destination.wrapping_add(count).cast(),
             len: self.len % size_of::<T>(),
+            ..self
         }
     }
 }
 
+/// Applies `pair` to private copies of `count` elements, since others may be writing both sides.
+///
+/// # Safety
+///
+/// The elements fit in `BYTES`, and any bits are a valid `T`. `load` and `store` copy as many bytes
+/// as they are asked to, from and to those elements.
+#[inline(always)]
+unsafe fn on_copies<T, const BYTES: usize>(
+    (source, destination, count): (*const T, *mut T, usize),
+    load: impl Fn(*const u8, *mut u8, usize),
+    store: impl Fn(*const u8, *mut u8, usize),
+    pair: impl Fn(T, T) -> T,
+) {
+    #[repr(align(32))]
+    struct Private<const BYTES: usize>(MaybeUninit<[u8; BYTES]>);
+
+    let (mut theirs, mut ours) =
+        (Private::<BYTES>(MaybeUninit::uninit()), Private::<BYTES>(MaybeUninit::uninit()));
+    let (from, to) = (theirs.0.as_mut_ptr().cast::<T>(), ours.0.as_mut_ptr().cast::<T>());
+    load(source.cast(), from.cast(), count * size_of::<T>());
+    load(destination.cast_const().cast(), to.cast(), count * size_of::<T>());
+    for index in 0..count {
+        // SAFETY: Both copies have just been filled, and are aligned for every `T` here.
+        unsafe { to.add(index).write(pair(to.add(index).read(), from.add(index).read())) };
+    }
+    store(to.cast_const().cast(), destination.cast(), count * size_of::<T>());
+}
+
 #[inline(never)]
 pub(super) fn portable(how: (Reduce, Element), operands: Operands) {
-    any_target(how, operands);
+    any_target(how, Operands { has_avx: false, ..operands });
 }
 
 #[inline(always)]
@@ -238,6 +299,7 @@ mod avx2 {
 
     #[target_feature(enable = "avx2,f16c")]
     pub(super) fn combine((reduce, element): (Reduce, Element), mut operands: Operands) {
+        operands.has_avx = true;
         if element == Element::F16 {
             operands = run::<EightHalves>(reduce, operands);
         }

@@ -37,6 +37,122 @@ pub(crate) fn prefetch_to_write(address: *const u8) {
     let _ = address;
 }
 
+/// Copies bytes that other threads, processes or devices may be reading and writing meanwhile.
+///
+/// Every access of the CPU to a region's memory is made here, or in assembly beside this. Safe code
+/// can race for that memory, and with plain loads and stores a race is undefined. The compiler may
+/// assume of assembly only what its instructions do, and these act as relaxed atomic loads and
+/// stores of single bytes: each byte copied is one that the source held at some time.
+///
+/// # Safety
+///
+/// `len` bytes are readable at `from` and writable at `to`, and no Rust reference to either is in
+/// use on another thread.
+#[inline(always)]
+pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: The caller vouches for the bytes, and the call follows the C convention.
+    unsafe {
+        std::arch::asm!(
+            "call {memmove}",
+            memmove = in(reg) libc::memmove as *const (),
+            in("rdi") to,
+            in("rsi") from,
+            in("rdx") len,
+            clobber_abi("C"),
+        );
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: The caller vouches for the bytes, and the call follows the C convention.
+    unsafe {
+        std::arch::asm!(
+            "blr {memmove}",
+            memmove = in(reg) libc::memmove as *const (),
+            in("x0") to,
+            in("x1") from,
+            in("x2") len,
+            clobber_abi("C"),
+        );
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    for at in 0..len {
+        use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+        // SAFETY: The caller vouches for the bytes. Relaxed: a copy orders nothing.
+        unsafe {
+            let byte = AtomicU8::from_ptr(from.add(at).cast_mut()).load(Relaxed);
+            AtomicU8::from_ptr(to.add(at)).store(byte, Relaxed);
+        }
+    }
+}
+
+/// As [`copy_shared`], for 8 bytes at any alignment and with no call.
+///
+/// # Safety
+///
+/// As for [`copy_shared`].
+#[inline(always)]
+pub(crate) unsafe fn copy_shared_word(from: *const u8, to: *mut u8) {
+    // SAFETY: The caller vouches for the bytes.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "mov {word}, [{from}]",
+            "mov [{to}], {word}",
+            from = in(reg) from,
+            to = in(reg) to,
+            word = out(reg) _,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        copy_shared(from, to, 8);
+    }
+}
+
+/// The bytes of one AVX register.
+pub(crate) const VECTOR_BYTES: usize = 32;
+
+/// As [`copy_shared`], through a register, for a loop that works on a private copy.
+///
+/// # Safety
+///
+/// As for [`copy_shared`], for [`VECTOR_BYTES`]. Nothing else reaches `to`.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+#[inline]
+pub(crate) unsafe fn load_shared_avx(from: *const u8, to: *mut u8) {
+    let vector: std::arch::x86_64::__m256i;
+    // SAFETY: The caller vouches for the bytes.
+    unsafe {
+        std::arch::asm!(
+            "vmovdqu {vector}, [{from}]",
+            from = in(reg) from,
+            vector = out(ymm_reg) vector,
+            options(nostack, readonly, preserves_flags),
+        );
+        std::arch::x86_64::_mm256_storeu_si256(to.cast(), vector);
+    }
+}
+
+/// The reverse of [`load_shared_avx`].
+///
+/// # Safety
+///
+/// As for [`copy_shared`], for [`VECTOR_BYTES`]. Nothing else writes `from`.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+#[inline]
+pub(crate) unsafe fn store_shared_avx(from: *const u8, to: *mut u8) {
+    // SAFETY: The caller vouches for the bytes.
+    unsafe {
+        std::arch::asm!(
+            "vmovdqu [{to}], {vector}",
+            to = in(reg) to,
+            vector = in(ymm_reg) std::arch::x86_64::_mm256_loadu_si256(from.cast()),
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
 /// Copies `lines` lines for each pair of source and destination, past the caches, so that the
 /// destination is not read first. The pairs take turns, and so wait for memory together.
 ///
@@ -54,7 +170,7 @@ pub(crate) unsafe fn stream_lines<const N: usize>(pairs: [(*const u8, *mut u8); 
     // Arm cores notice a run of whole lines by themselves.
     for (source, destination) in pairs {
         // SAFETY: The caller vouches for the bounds.
-        unsafe { destination.copy_from(source, lines * LINE_BYTES) };
+        unsafe { copy_shared(source, destination, lines * LINE_BYTES) };
     }
 }
 
@@ -72,7 +188,17 @@ unsafe fn stream_lines_avx<const N: usize>(pairs: [(*const u8, *mut u8); N], lin
             // All loads come first: one that follows a store to the same place in another page
             // is taken to depend on it.
             let load = |(source, _): (*const u8, _)| {
-                source.add(offset).cast::<[__m256i; 2]>().read_unaligned()
+                let (low, high): (__m256i, __m256i);
+                // See `copy_shared`. The streaming stores are assembly too.
+                std::arch::asm!(
+                    "vmovdqu {low}, [{from}]",
+                    "vmovdqu {high}, [{from} + 32]",
+                    from = in(reg) source.add(offset),
+                    low = out(ymm_reg) low,
+                    high = out(ymm_reg) high,
+                    options(nostack, readonly, preserves_flags),
+                );
+                [low, high]
             };
             for ((_, destination), [low, high]) in pairs.into_iter().zip(pairs.map(load)) {
                 _mm256_stream_si256(destination.add(offset).cast(), low);

@@ -20,6 +20,7 @@ use crate::error::Fault;
 use crate::memory::batch::Batch;
 pub(crate) use crate::memory::region::Keyed;
 use crate::memory::span::{Span, write_headed};
+use crate::sys::copy::copy_shared;
 
 /// No slot of any lane is smaller than this.
 pub(crate) const MIN_SLOT_BYTES: usize = 2048;
@@ -89,7 +90,7 @@ pub(crate) trait Link: Send {
         let Some(slot) = self.vacant(lane) else { return };
         for span in body {
             // SAFETY: The caller vouches for the span and for the room behind `len`.
-            unsafe { slot.ptr.add(len).copy_from_nonoverlapping(span.ptr, span.len) };
+            unsafe { copy_shared(span.ptr, slot.ptr.add(len), span.len) };
             len += span.len;
         }
         self.publish(lane, len);
