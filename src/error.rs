@@ -75,6 +75,9 @@ impl Error {
         let cause = cause.into();
         let kind = match cause.kind() {
             io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ if crate::sys::os::is_out_of_descriptors(&cause) => {
+                return Self::new(ErrorKind::Os, action, cause).remedy("raise ulimit -n");
+            }
             _ => ErrorKind::Os,
         };
         Self::new(kind, action, cause)

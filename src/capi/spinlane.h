@@ -599,7 +599,7 @@ spinlane_status spinlane_set_logger(uint32_t max_level, spinlane_logger logger, 
 // operations in flight use them: what they name lasts until those have finished.
 spinlane_status spinlane_close(const void *handle);
 
-// The library's version, such as "0.1.0".
+// The library's version, such as "0.2.0".
 const char *spinlane_version(void);
 
 // Makes a builder. Its values beat `SPINLANE_*` variables, which beat the configuration file.

@@ -98,7 +98,7 @@ pub(crate) struct Settings {
     /// How long a started operation may go without progress.
     pub deadline: Duration,
     /// How long a peer has to confirm a revocation, or to finish the posted part of a cancelled
-    /// operation.
+    /// operation. The default outlasts a NIC's resends, which take up to 540 ms each.
     pub grace: Duration,
     pub heartbeat: Duration,
     pub peer_timeout: Duration,
@@ -133,7 +133,7 @@ impl Default for Settings {
             secret: None,
             insecure: false,
             deadline: Duration::from_secs(30),
-            grace: Duration::from_millis(500),
+            grace: Duration::from_secs(3),
             heartbeat: Duration::from_millis(500),
             peer_timeout: Duration::from_secs(10),
             handshake_timeout: Duration::from_secs(10),
@@ -155,7 +155,7 @@ impl Default for Settings {
 pub(crate) struct VerbsSettings {
     /// Overrides the choice of GID.
     pub gid_index: Option<u8>,
-    /// The partition key's value; without one, the port's first entry.
+    /// The partition key's value; without one, the port's first as a full member, or else its first.
     pub pkey: Option<u16>,
     pub service_level: u8,
     pub traffic_class: u8,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::message::Message;
 use super::socket::{Socket, is_hang_up};
 use crate::error::Fault;
-use crate::sys::os::{socket, unix};
+use crate::sys::os::socket;
 use crate::wire::control::Seal;
 use crate::wire::handshake::Keys;
 
@@ -19,14 +19,20 @@ const MAX_BACKLOG_BYTES: usize = 4 << 20;
 
 const READ_BYTES: usize = 4096;
 
+/// A read that finishes one message may bring the descriptors of the next.
+const MAX_FD_LISTS: usize = 2;
+
+/// Why [`Channel::take_fds`] gave none.
+pub(super) const NO_ROOM_FOR_FDS: &str = "too many open files to take the peer's descriptor";
+
 pub(super) struct Channel {
     pub socket: Arc<Socket>,
     outward: Seal,
     inward: Seal,
     input: Vec<u8>,
-    /// They arrive no later than the message that they belong to.
-    input_fds: Vec<OwnedFd>,
-    output: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
+    /// A list for each message that was sent with descriptors. It arrives no later than that does.
+    input_fds: Vec<Vec<OwnedFd>>,
+    output: VecDeque<(Vec<u8>, Vec<Arc<OwnedFd>>)>,
     backlog_bytes: usize,
     /// The first failure to send. It is reported after what the peer said before it went.
     fault: Option<Fault>,
@@ -50,7 +56,7 @@ impl Channel {
         self.send_with(message, Vec::new());
     }
 
-    pub fn send_with(&mut self, message: &Message, fds: Vec<OwnedFd>) {
+    pub fn send_with(&mut self, message: &Message, fds: Vec<Arc<OwnedFd>>) {
         if self.fault.is_none() {
             let frame = self.outward.close(message);
             self.backlog_bytes += frame.len();
@@ -75,16 +81,19 @@ impl Channel {
             let mut bytes = [0; READ_BYTES];
             match self.socket.receive(&mut bytes, &mut self.input_fds).map_err(fault)? {
                 0 => return self.fault.map_or(Ok(None), Err),
-                _ if self.input_fds.len() > unix::MAX_FDS => return Err(Fault::Protocol),
+                _ if self.input_fds.len() > MAX_FD_LISTS => return Err(Fault::Protocol),
                 count => self.input.extend(&bytes[..count]),
             }
         }
     }
 
-    /// The descriptors that came with the last message.
-    pub fn take_fds<const N: usize>(&mut self) -> Result<[OwnedFd; N], Fault> {
-        let fds: Vec<_> = self.input_fds.drain(..N.min(self.input_fds.len())).collect();
-        fds.try_into().map_err(|_| Fault::Protocol)
+    /// The descriptors that came with the last message, or `None` if this process had no room
+    /// for them.
+    pub fn take_fds<const N: usize>(&mut self) -> Result<Option<[OwnedFd; N]>, Fault> {
+        match self.input_fds.first().map(Vec::len) {
+            Some(count) if count <= N => Ok(self.input_fds.remove(0).try_into().ok()),
+            _ => Err(Fault::Protocol),
+        }
     }
 
     fn flush(&mut self) -> Result<(), Fault> {

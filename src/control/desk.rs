@@ -112,6 +112,8 @@ struct Roster {
     unaccepted: VecDeque<Arc<Party>>,
     news: VecDeque<(Id, News)>,
     is_closed: bool,
+    /// Why a connection was last kept out, until a caller has been told.
+    refusal: Option<Error>,
 }
 
 /// The engine's memories.
@@ -243,6 +245,14 @@ impl Desk {
 
     pub(super) fn offer_to_accept(&self, party: &Arc<Party>) {
         self.change_roster(|roster| roster.unaccepted.push_back(party.clone()));
+    }
+
+    pub(super) fn note_refusal(&self, error: Error) {
+        lock(&self.roster).refusal = Some(error);
+    }
+
+    pub fn take_refusal(&self) -> Option<Error> {
+        lock(&self.roster).refusal.take()
     }
 
     pub(super) fn leave(&self, peer: Id, cause: Fault) {

@@ -14,6 +14,7 @@ use super::listen::resolve;
 use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::id::Id;
+use crate::sys::os::is_out_of_descriptors;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -42,7 +43,7 @@ impl Desk {
                         None if failure.kind() == ErrorKind::Limit => return Err(failure),
                         None => return Err(Trouble::TimedOut.error(action)),
                     },
-                    Err(error) => unreachable(action, &error),
+                    Err(error) => unreachable(action, error),
                 };
                 failure = refused.error;
                 if !refused.is_passing {
@@ -90,7 +91,10 @@ impl Desk {
 }
 
 /// Whoever is not there yet may be a moment later.
-fn unreachable(action: &str, cause: &io::Error) -> Refused {
+fn unreachable(action: &str, cause: io::Error) -> Refused {
+    if is_out_of_descriptors(&cause) {
+        return Error::os(action, cause).into();
+    }
     let kind = match cause.kind() {
         io::ErrorKind::TimedOut => ErrorKind::TimedOut,
         _ => ErrorKind::Connect,

@@ -1,12 +1,13 @@
 //! Taking sockets through their handshakes. The control thread owns them.
 
 use std::net::TcpStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::channel::Channel;
 use super::desk::{Dial, Refused};
 use super::greeting::{Greeting, Progress, Trouble};
 use super::later;
+use super::listen::Accepted;
 use super::message::Message;
 use super::session::{Session, Stage};
 use super::socket::{Socket, canonical};
@@ -14,10 +15,14 @@ use super::thread::{Control, LISTENERS_KEY};
 use super::trial::Attached;
 use crate::config::Transport;
 use crate::error::{Error, Fault, Result};
-use crate::wire::handshake::{Attachment, Keys, Purpose, SessionId, Trust};
+use crate::sys::os::fork::CloseOnFork;
+use crate::wire::handshake::{Attachment, Failure, Keys, Purpose, SessionId, Trust};
 
 /// How many sockets are accepted before those in their handshakes get a turn.
 const ACCEPTS_PER_TURN: usize = 16;
+
+/// The same refusal is logged no more often than this.
+const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
 /// Why a socket is in a handshake.
 pub(super) enum Errand {
@@ -42,17 +47,16 @@ impl Control {
     pub(super) fn accept(&mut self) {
         self.accept_failed = false;
         for _ in 0..ACCEPTS_PER_TURN {
-            let socket = match self.listeners.as_ref().map(|listeners| listeners.accept()) {
-                Some(Ok(Some(socket))) => socket,
+            let socket = match self.listeners.as_mut().map(|listeners| listeners.accept()) {
+                Some(Ok(Some(Accepted::Socket(socket)))) => socket,
                 None | Some(Ok(None)) => return,
-                Some(Err(error)) => {
-                    // Most likely descriptors have run out.
-                    tracing::warn!(%error, "cannot accept a connection");
-                    if self.pending[0].is_empty() {
-                        return self.accept_failed = true;
-                    }
-                    self.evict(0);
+                Some(Ok(Some(Accepted::Refused(cause)))) => {
+                    self.note_refusal(Error::os("accept a connection", cause));
                     continue;
+                }
+                Some(Err(cause)) => {
+                    self.note_refusal(Error::os("accept a connection", cause));
+                    return self.accept_failed = true;
                 }
             };
             let queue = usize::from(matches!(socket, Socket::Unix(_)));
@@ -62,10 +66,21 @@ impl Control {
             let greeting = Greeting::listen(socket, self.handshake_deadline());
             match greeting.and_then(|greeting| self.watch(greeting, Errand::Inbound)) {
                 Ok(key) => _ = self.pending[queue].insert(key),
-                Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+                Err(error) => self.note_refusal(error),
             }
         }
         self.again.push(LISTENERS_KEY);
+    }
+
+    /// Logs why a connection was not let in. A dialler that retries does not flood the log.
+    fn note_refusal(&mut self, error: Error) {
+        let (text, now) = (error.to_string(), Instant::now());
+        let is_repeat = |(last, at): &(String, Instant)| *last == text && now < *at + REPEAT_AFTER;
+        if !self.last_refusal.as_ref().is_some_and(is_repeat) {
+            tracing::warn!(%error, "refused a connection");
+            self.last_refusal = Some((text, now));
+        }
+        self.desk.note_refusal(error);
     }
 
     /// Drops the oldest socket that has not got through. A good one needs only a moment.
@@ -78,6 +93,7 @@ impl Control {
 
     pub(super) fn dial(&mut self, socket: TcpStream, dial: Dial) {
         let (reply, errand) = (dial.reply.clone(), Errand::Dial(dial));
+        let socket = CloseOnFork::new(socket);
         let set_up = socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true));
         let (trust, deadline) = (self.gate.trust, self.handshake_deadline());
         let started = set_up
@@ -142,12 +158,20 @@ impl Control {
             Errand::Inbound => {
                 let from = greeting.socket().peer_address();
                 match trouble {
+                    Trouble::Handshake(Failure::Version(_)) => {
+                        let from =
+                            from.map_or("this host".into(), |at| canonical(at).ip().to_string());
+                        self.note_refusal(trouble.error(&format!("accept a peer from {from}")));
+                    }
                     Trouble::Handshake(why) => tracing::warn!(?from, ?why, "refused a connection"),
                     why => tracing::debug!(?from, ?why, "dropped a connection"),
                 }
             }
             Errand::Dial(Dial { name, reply, .. }) => {
                 let error = trouble.error(&format!("connect to {name}"));
+                if let Trouble::Handshake(Failure::Version(_)) = trouble {
+                    tracing::warn!(%error, "the peer runs another release");
+                }
                 let _ = reply.send(Err(Refused { error, is_passing: trouble.may_pass() }));
             }
             Errand::Attach { session, attachment } => self.with_session(session, |session| {

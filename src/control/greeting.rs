@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use super::socket::{Socket, is_hang_up};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::os::random;
+use crate::sys::os::{is_out_of_descriptors, random};
 use crate::wire::handshake::{
     DialStep, Dialler, Failure, Frame, Gate, Key, Keys, Listener, Parsed, Purpose, Refusal,
-    SessionId, Trust, VERSION,
+    SessionId, Trust, Version,
 };
 
 pub(super) struct Greeting {
@@ -115,7 +115,7 @@ fn dial(
                 if !socket.is_same_user() {
                     return Err(Failure::Refused(Refusal::OtherUser).into());
                 }
-                door.insert(Line::new(socket, Vec::new())).send(&knock)?;
+                unless_hung_up(door.insert(Line::new(socket, Vec::new())).send(&knock))?;
                 return Ok(Progress::Knocked);
             }
         }
@@ -170,7 +170,7 @@ impl Line {
 
     fn next(&mut self) -> Result<Option<Frame>, Trouble> {
         if !self.first.is_empty() {
-            let count = self.socket.send(&self.first, &[])?;
+            let count = unless_hung_up(self.socket.send(&self.first, &[]))?;
             self.first.drain(..count);
         }
         loop {
@@ -187,6 +187,11 @@ impl Line {
             }
         }
     }
+}
+
+/// A listener that hangs up at once may have said why, which the next read finds.
+fn unless_hung_up<T: Default>(sent: io::Result<T>) -> io::Result<T> {
+    sent.or_else(|error| if is_hang_up(&error) { Ok(T::default()) } else { Err(error) })
 }
 
 impl Trouble {
@@ -222,14 +227,21 @@ impl Trouble {
             Self::Handshake(Failure::Refused(Refusal::UnknownSession)) => {
                 connect("the socket reached another engine than the control socket did")
             }
-            Self::Handshake(Failure::Version(theirs)) => connect(&format!(
-                "the peer speaks version {theirs} of the protocol, and this engine version {VERSION}"
-            ))
-            .remedy("run the same release of spinlane on both sides"),
+            Self::Handshake(Failure::Refused(Refusal::NoDescriptor)) => {
+                Error::new(ErrorKind::Limit, action, "the peer has too many open files")
+                    .remedy("raise ulimit -n there")
+            }
+            Self::Handshake(Failure::Version(theirs)) => {
+                connect(&format!("the peer speaks {theirs}, and this engine {}", Version::OURS))
+                    .remedy("run the same release of spinlane on both sides")
+            }
             Self::Handshake(Failure::Garbage | Failure::Refused(Refusal::Malformed)) => {
                 connect("what listens there is no spinlane engine").remedy("check the port")
             }
             Self::Socket(_) if self.may_pass() => connect("the peer hung up during the handshake"),
+            Self::Socket(error) if is_out_of_descriptors(error) => {
+                connect(&error.to_string()).remedy("raise ulimit -n")
+            }
             Self::Socket(error) => connect(&error.to_string()),
             Self::TimedOut => {
                 Error::new(ErrorKind::TimedOut, action, "the handshake got no answer in time")

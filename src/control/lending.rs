@@ -5,13 +5,14 @@
 //! of the Unix socket, which it does only after unmapping everything, or by dying.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::mem::take;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use super::channel::Channel;
+use super::channel::{Channel, NO_ROOM_FOR_FDS};
 use super::chores::Chores;
 use super::desk::{Desk, Hold, Lendable, Order};
 use super::message::{Loan, LoanMessage, Message};
@@ -25,6 +26,9 @@ use crate::memory::{Place, Rights};
 use crate::sync::lock;
 use crate::sys::os::memory::Mapping;
 
+/// How long a region takes the packed path after its borrower had no descriptor free.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
 pub(super) struct Lending {
     desk: Arc<Desk>,
     party: Arc<Party>,
@@ -36,6 +40,8 @@ pub(super) struct Lending {
     holds: HashMap<Id, Hold>,
     /// By index: its regions that we have been told of, and their mappings once they are made.
     borrowed: HashMap<usize, (Id, Option<Borrowed>)>,
+    /// Our regions that it could not take for now, and since when.
+    put_off: VecDeque<(Instant, Id)>,
     leash: Arc<Leash>,
 }
 
@@ -90,8 +96,8 @@ impl Drop for Returning {
 impl Lending {
     pub fn new(desk: Arc<Desk>, party: Arc<Party>, session: u64, channel: Channel) -> Self {
         let leash = Arc::new(Leash(channel.socket.clone()));
-        let (lent, holds, borrowed) = Default::default();
-        Self { desk, party, session, channel, lent, holds, borrowed, leash }
+        let (lent, holds, borrowed, put_off) = Default::default();
+        Self { desk, party, session, channel, lent, holds, borrowed, put_off, leash }
     }
 
     fn send(&mut self, message: LoanMessage) {
@@ -108,10 +114,7 @@ impl Lending {
         }
         self.lent.insert(region.index(), region);
         let (loan, fds) = match self.desk.lendable(region) {
-            Some(Lendable::Memfd(fd, len)) => match fd.try_clone() {
-                Ok(fd) => (Loan::Memfd { len }, vec![fd]),
-                Err(_) => (Loan::None, Vec::new()),
-            },
+            Some(Lendable::Memfd(fd, len)) => (Loan::Memfd { len }, vec![fd]),
             Some(Lendable::Gpu(export, hold)) => {
                 self.holds.insert(region, hold);
                 (Loan::Gpu(export), Vec::new())
@@ -165,6 +168,12 @@ impl Lending {
                     self.let_go(region);
                 }
             }
+            LoanMessage::Later { region } => {
+                self.receive(LoanMessage::Answer { region, is_mapped: false })?;
+                if self.lent.get(&region.index()) == Some(&region) {
+                    self.put_off.push_back((Instant::now(), region));
+                }
+            }
             LoanMessage::Withdraw { region } if self.has_heard_of(region) => {
                 self.party.borrowed.close(region);
                 // A mapping that is still being made is returned when it is there.
@@ -200,9 +209,16 @@ impl Lending {
         }
         self.borrowed.insert(region.index(), (region, None));
         let fd = match loan {
-            Loan::Memfd { .. } => Some(self.channel.take_fds().map(|[fd]| fd)?),
+            Loan::Memfd { .. } => self.channel.take_fds()?.map(|[fd]| fd),
             _ => None,
         };
+        if fd.is_none() && matches!(loan, Loan::Memfd { .. }) {
+            let (peer, cause) = (&self.party.name, NO_ROOM_FOR_FDS);
+            tracing::warn!(peer, cause, "a region takes the packed path for now; raise ulimit -n");
+            self.send(LoanMessage::Later { region });
+            self.mapped_as(region, Window::REFUSED);
+            return Ok(());
+        }
         let (desk, leash, session) = (self.desk.clone(), self.leash.clone(), self.session);
         self.desk.mappers.add(move || {
             let unmapped = Arc::new(Unmapped { order: Mutex::new(None), _leash: leash });
@@ -235,10 +251,25 @@ impl Lending {
             }
         };
         if is_wanted {
-            self.party.borrowed.open(region, window);
-            self.desk.hub.attend(&self.party);
+            self.mapped_as(region, window);
         }
         self.send(LoanMessage::Answer { region, is_mapped });
+    }
+
+    fn mapped_as(&self, region: Id, window: Window) {
+        self.party.borrowed.open(region, window);
+        self.desk.hub.attend(&self.party);
+    }
+
+    /// Withdraws the loans that the peer could not take a while ago, so that the next transfer
+    /// makes them again.
+    pub fn tick(&mut self, now: Instant) {
+        while let Some(&(at, region)) = self.put_off.front()
+            && now >= at + RETRY_AFTER
+        {
+            self.put_off.pop_front();
+            self.withdraw(region);
+        }
     }
 
     pub fn unmapped(&mut self, region: Id) {

@@ -4,18 +4,29 @@ use std::io;
 use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use socket2::{Domain, SockAddr, Type};
+use socket2::{Domain, SockAddr};
 
-use super::socket::{Socket, door_address, unless_blocked};
+use super::socket::{Socket, door_address, open, unless_blocked};
 use crate::error::{Error, ErrorKind, Result};
-use crate::wire::handshake::{Gate, Trust};
+use crate::sys::os::event::EventFd;
+use crate::sys::os::fork::CloseOnFork;
+use crate::sys::os::is_out_of_descriptors;
+use crate::wire::handshake::{Frame, Gate, Refusal, Trust};
 
 /// The kernel cuts it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
 
+pub(super) enum Accepted {
+    Socket(Socket),
+    /// There was no descriptor to keep it, and it has been told so.
+    Refused(io::Error),
+}
+
 pub(super) struct Listeners {
-    tcp: socket2::Socket,
-    door: socket2::Socket,
+    tcp: CloseOnFork<socket2::Socket>,
+    door: CloseOnFork<socket2::Socket>,
+    /// Makes room to take a connection and say why it is refused, when descriptors have run out.
+    spare: Option<EventFd>,
     pub address: SocketAddr,
 }
 
@@ -46,8 +57,7 @@ impl Listeners {
 
     fn bind_one(address: SocketAddr, gate: &Gate) -> io::Result<Self> {
         let listen = |address: SockAddr| {
-            let socket = socket2::Socket::new(address.domain(), Type::STREAM, None)?;
-            socket.set_nonblocking(true)?;
+            let socket = open::<socket2::Socket>(address.domain())?;
             if address.domain() != Domain::UNIX {
                 // A restarted engine takes its port back at once.
                 socket.set_reuse_address(true)?;
@@ -60,29 +70,47 @@ impl Listeners {
         };
         let (door, tcp) = (listen(door_address(gate.door)?)?, listen(address.into())?);
         let address = tcp.local_addr()?.as_socket().unwrap_or(address);
-        Ok(Self { tcp, door, address })
+        Ok(Self { tcp, door, spare: EventFd::new().ok(), address })
     }
 
     pub fn fds(&self) -> [BorrowedFd<'_>; 2] {
         [self.tcp.as_fd(), self.door.as_fd()]
     }
 
-    /// The next socket that waits, if any. The door comes first, since whoever stands there is
-    /// in the middle of a handshake.
-    pub fn accept(&self) -> io::Result<Option<Socket>> {
-        let next = |listener: &socket2::Socket| {
-            let Some((socket, _)) = unless_blocked(listener.accept())? else { return Ok(None) };
-            socket.set_nonblocking(true).map(|()| Some(OwnedFd::from(socket)))
+    /// The next socket that waits, if any.
+    pub fn accept(&mut self) -> io::Result<Option<Accepted>> {
+        self.spare = self.spare.take().or_else(|| EventFd::new().ok());
+        let shortage = match self.next() {
+            Err(error) if is_out_of_descriptors(&error) => error,
+            other => return Ok(other?.map(Accepted::Socket)),
         };
-        match next(&self.door)? {
-            Some(fd) => Ok(Some(Socket::Unix(fd.into()))),
-            None => Ok(next(&self.tcp)?.map(|fd| Socket::Tcp(fd.into()))),
+        self.spare = None;
+        let refused = self.next()?.map(|socket| {
+            let _ = socket.send(&Frame::Refusal(Refusal::NoDescriptor).encode(), &[]);
+            Accepted::Refused(shortage)
+        });
+        self.spare = EventFd::new().ok();
+        Ok(refused)
+    }
+
+    /// The door comes first, since whoever stands there is in the middle of a handshake.
+    fn next(&self) -> io::Result<Option<Socket>> {
+        match take(&self.door)? {
+            Some(socket) => Ok(Some(Socket::Unix(socket))),
+            None => Ok(take(&self.tcp)?.map(Socket::Tcp)),
         }
     }
 }
 
+fn take<T: AsFd + From<OwnedFd>>(listener: &socket2::Socket) -> io::Result<Option<CloseOnFork<T>>> {
+    unless_blocked(CloseOnFork::open(|| {
+        let (socket, _) = listener.accept()?;
+        socket.set_nonblocking(true).map(|()| OwnedFd::from(socket).into())
+    }))
+}
+
 impl Drop for Listeners {
-    /// Frees the port even if a forked child holds a copy of the descriptor.
+    /// Frees the port even if a child that is about to `exec` holds a copy of the descriptor.
     fn drop(&mut self) {
         let _ = self.tcp.shutdown(Shutdown::Both);
         let _ = self.door.shutdown(Shutdown::Both);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Transport;
+use crate::driver::MAX_RAILS;
 use crate::driver::party::Terms;
 use crate::error::Fault;
 use crate::gpu::IpcExport;
@@ -18,6 +19,9 @@ pub(crate) type Instance = [u8; 16];
 
 /// The most NICs that an engine may state.
 pub(super) const MAX_NICS: usize = 64;
+
+/// The longest name of a NIC or a group.
+const MAX_NAME_BYTES: usize = 64;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Message {
@@ -35,7 +39,10 @@ pub(super) enum Message {
     Ready(Transport),
     /// The transport does not work, so both go on to the next.
     Failed(Transport, String),
-    Heartbeat,
+    /// With the bytes that the sender has written to each lane, on TCP.
+    Heartbeat([u64; 2]),
+    /// What was written to a TCP lane has stopped arriving, so the sender hangs up.
+    LaneDead,
     WriteFailed {
         grant: Id,
         cause: Cause,
@@ -111,6 +118,10 @@ pub(super) enum LoanMessage {
         region: Id,
         is_mapped: bool,
     },
+    /// In place of an answer: the region is not mapped now, and may be if it is lent again.
+    Later {
+        region: Id,
+    },
     Withdraw {
         region: Id,
     },
@@ -171,8 +182,19 @@ impl Cause {
 }
 
 impl Profile {
-    pub fn is_valid(&self) -> bool {
-        self.terms.is_valid() && self.nics.len() <= MAX_NICS && self.links_per_pair > 0
+    /// The first value that no engine may state, if there is one. Some of them size our tables.
+    pub fn excess(&self) -> Option<String> {
+        let names = self.nics.iter().flat_map(|nic| nic.group.iter().chain([&nic.name]));
+        let own = [
+            ("its number of NICs", self.nics.len(), 0..=MAX_NICS),
+            ("a name's length", names.map(String::len).max().unwrap_or(0), 0..=MAX_NAME_BYTES),
+            ("its number of transports", self.transports.len(), 0..=3),
+            ("verbs.qps", self.links_per_pair, 1..=MAX_RAILS),
+        ];
+        let mut values = own.into_iter().chain(self.terms.ranges());
+        let (name, value, range) = values.find(|(_, value, range)| !range.contains(value))?;
+        let (least, most) = range.into_inner();
+        Some(format!("the peer gives {name} as {value}, and it must be from {least} to {most}"))
     }
 
     /// Why these two engines need not even try a transport.

@@ -21,6 +21,8 @@ use crate::config::Transport;
 use crate::driver::party::{Introduction, Party};
 use crate::error::{Error, ErrorKind, Fault};
 use crate::memory::id::Id;
+use crate::sys::os::socket;
+use crate::transport::tcp::LaneWatch;
 use crate::wire::handshake::{Key, SessionId};
 
 /// How many messages one session handles before the others get their turn.
@@ -55,6 +57,7 @@ pub(super) enum Stage {
         party: Arc<Party>,
         rails: Option<Box<Rails>>,
         lending: Option<Box<Lending>>,
+        lanes: Option<LaneWatch>,
     },
 }
 
@@ -71,6 +74,11 @@ impl From<Fault> for End {
     fn from(fault: Fault) -> Self {
         Self::Lost(fault)
     }
+}
+
+fn dead_lane(peer: &str) -> End {
+    tracing::warn!(peer, "a data socket's packets no longer pass, though heartbeats do");
+    socket::TIMED_OUT.into()
 }
 
 impl Session {
@@ -131,8 +139,13 @@ impl Control {
             && !session.channel.is_backed_up()
         {
             session.beaten_at = now;
-            session.channel.send(&Message::Heartbeat);
+            let written = match &session.stage {
+                Stage::Up { lanes: Some(lanes), .. } => lanes.written(),
+                _ => [0; 2],
+            };
+            session.channel.send(&Message::Heartbeat(written));
         }
+        session.lending().into_iter().for_each(|lending| lending.tick(now));
         let is_due = match &session.stage {
             Stage::Up { rails, .. } => {
                 now.saturating_duration_since(session.heard_at) > settings.peer_timeout
@@ -205,7 +218,14 @@ impl Control {
                 let error = error.remedy("raise max_peers there");
                 return Err(End::Refused(Refused { error, is_passing }));
             }
-            (Message::Heartbeat, _) => {}
+            (Message::Heartbeat(written), Stage::Up { lanes: Some(lanes), .. }) => {
+                if lanes.finds_dead(written, session.heard_at) {
+                    session.channel.send(&Message::LaneDead);
+                    return Err(dead_lane(&session.name));
+                }
+            }
+            (Message::Heartbeat(_), _) => {}
+            (Message::LaneDead, Stage::Up { .. }) => return Err(dead_lane(&session.name)),
             (Message::Ready(transport), Stage::Trial(_, trial)) => trial.peer_is_ready(transport),
             (Message::Failed(transport, why), Stage::Trial(_, trial)) => {
                 trial.peer_failed(transport, &why);
@@ -225,8 +245,10 @@ impl Control {
     }
 
     fn meet(&mut self, session: &mut Session, peer: Profile) -> Result<(), End> {
-        if !peer.is_valid() {
-            return Err(Fault::Protocol.into());
+        if let Some(cause) = peer.excess() {
+            let error = Error::new(ErrorKind::Limit, session.action(), cause);
+            tracing::warn!(%error, "refused a connection");
+            return Err(End::Refused(error.into()));
         }
         if peer.instance == self.profile.instance {
             return Err(End::Myself);
@@ -303,13 +325,16 @@ impl Control {
         let lending = unix.filter(|_| transport == Transport::Shm).map(|unix| {
             Box::new(Lending::new(self.desk.clone(), party.clone(), session.key, unix))
         });
-        let (mut rails, mut outcome) = (None, Ok(()));
+        let (mut rails, mut lanes, mut outcome) = (None, None, Ok(()));
         match half {
-            Half::Link(link) => outcome = self.add_only_link(&party, link),
+            Half::Shm(link) => outcome = self.add_only_link(&party, link),
+            Half::Tcp(link, watch) => {
+                (outcome, lanes) = (self.add_only_link(&party, link), Some(watch))
+            }
             Half::Rails(chosen, _) => rails.insert(chosen).start(&mut session.channel, &party),
             _ => {}
         }
-        session.stage = Stage::Up { party, rails, lending };
+        session.stage = Stage::Up { party, rails, lending, lanes };
         outcome.map_err(refused)?;
         self.announce(session, session.is_inbound);
         Ok(())

@@ -4,37 +4,37 @@ use std::io;
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use socket2::{Domain, SockAddr, SockRef, Type};
 
+use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::{socket, unix};
 use crate::wire::handshake::Door;
 
 pub(super) enum Socket {
-    Tcp(TcpStream),
-    Unix(UnixStream),
+    Tcp(CloseOnFork<TcpStream>),
+    Unix(CloseOnFork<UnixStream>),
 }
 
 impl Socket {
     /// Starts to connect. Sending finds no room until it has, and then reports a failure.
     pub fn start_tcp(address: SocketAddr) -> io::Result<Self> {
-        let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_nonblocking(true)?;
-        socket.set_tcp_nodelay(true)?;
+        let socket = open::<TcpStream>(Domain::for_address(address))?;
+        socket.set_nodelay(true)?;
         // It says "in progress". If it fails instead, so does the first send.
-        let _ = socket.connect(&address.into());
-        Ok(Self::Tcp(socket.into()))
+        let _ = SockRef::from(&socket).connect(&address.into());
+        Ok(Self::Tcp(socket))
     }
 
     pub fn to_door(door: Door) -> io::Result<Self> {
-        let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
-        socket.set_nonblocking(true)?;
-        socket.connect(&door_address(door)?)?;
-        Ok(Self::Unix(OwnedFd::from(socket).into()))
+        let socket = open(Domain::UNIX)?;
+        SockRef::from(&socket).connect(&door_address(door)?)?;
+        Ok(Self::Unix(socket))
     }
 
     /// Returns how much left. The descriptors go with the first byte, and only on a Unix socket.
-    pub fn send(&self, bytes: &[u8], fds: &[OwnedFd]) -> io::Result<usize> {
+    pub fn send(&self, bytes: &[u8], fds: &[Arc<OwnedFd>]) -> io::Result<usize> {
         match self {
             Self::Tcp(stream) => socket::send(stream.as_fd(), bytes),
             Self::Unix(stream) => {
@@ -45,7 +45,7 @@ impl Socket {
     }
 
     /// Returns how much came, which is 0 if nothing has yet. The end of the stream is an error.
-    pub fn receive(&self, bytes: &mut [u8], fds: &mut Vec<OwnedFd>) -> io::Result<usize> {
+    pub fn receive(&self, bytes: &mut [u8], fds: &mut Vec<Vec<OwnedFd>>) -> io::Result<usize> {
         let count = match self {
             Self::Tcp(stream) => socket::receive(stream.as_fd(), bytes),
             Self::Unix(stream) => unless_blocked(unix::receive(stream, bytes, fds)),
@@ -75,7 +75,7 @@ impl Socket {
         stream.peer_addr().ok()
     }
 
-    /// Ends the connection, even if a forked child holds a copy of the descriptor.
+    /// Ends the connection, even if the descriptor has other holders.
     pub fn hang_up(&self, how: Shutdown) {
         let _ = SockRef::from(self).shutdown(how);
     }
@@ -94,6 +94,13 @@ impl AsFd for Socket {
             Self::Unix(stream) => stream.as_fd(),
         }
     }
+}
+
+/// A stream socket that never blocks.
+pub(super) fn open<T: AsFd + From<OwnedFd>>(domain: Domain) -> io::Result<CloseOnFork<T>> {
+    CloseOnFork::open(|| {
+        Ok(OwnedFd::from(socket2::Socket::new(domain, Type::STREAM.nonblocking(), None)?).into())
+    })
 }
 
 /// A name in the abstract namespace, which needs no file and goes with its process.

@@ -9,7 +9,7 @@ use crate::driver::party::Terms;
 use crate::transport::verbs::Card;
 use crate::wire::control::Seal;
 
-fn profile() -> Profile {
+pub(super) fn profile() -> Profile {
     Profile {
         instance: [1; 16],
         host: [2; 16],
@@ -42,7 +42,7 @@ pub(crate) fn read_body(body: &[u8]) -> Option<Card> {
     let (again, len) = Seal::new(&[0; 32]).open::<Message>(&frame).unwrap().unwrap();
     assert_eq!((format!("{again:?}"), len), (format!("{message:?}"), frame.len()));
     match message {
-        Message::Profile(peer) if peer.is_valid() => {
+        Message::Profile(peer) if peer.excess().is_none() => {
             let own = profile();
             own.transports.iter().for_each(|&transport| drop(own.rules_out(&peer, transport)));
             Pairing::new(&own.nics, &peer.nics, 1);

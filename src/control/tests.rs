@@ -13,6 +13,7 @@ use crate::driver::hub::Hub;
 use crate::driver::party::{Introduction, Party, Terms};
 use crate::error::Fault;
 use crate::memory::id::Id;
+use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::memory::Mapping;
 use crate::wire::handshake::Keys;
 
@@ -24,7 +25,7 @@ fn channels() -> [Channel; 2] {
         stream.set_nonblocking(true).unwrap();
         let (send, receive) = ([send; 32], [receive; 32]);
         Channel::new(
-            Socket::Unix(stream),
+            Socket::Unix(CloseOnFork::new(stream)),
             &Keys { session: [0; 16], attach: [0; 32], send, receive },
         )
     })
@@ -42,7 +43,7 @@ fn what_a_full_socket_held_back_arrives_in_order_with_its_descriptors() {
         near.send(&long_message());
         sent += 1;
     }
-    near.send_with(&Message::Segment, vec![Mapping::shared("test", 8).unwrap().1]);
+    near.send_with(&Message::Segment, vec![Mapping::shared("test", 8).unwrap().1.into()]);
     loop {
         assert!(near.receive().unwrap().is_none());
         match far.receive().unwrap() {
@@ -51,7 +52,7 @@ fn what_a_full_socket_held_back_arrives_in_order_with_its_descriptors() {
         }
     }
     assert_eq!(sent, 0);
-    let [fd] = far.take_fds().unwrap();
+    let [fd] = far.take_fds().unwrap().unwrap();
     Mapping::peer(fd, 8).unwrap();
     assert_eq!(far.take_fds::<1>().err(), Some(Fault::Protocol));
 }
@@ -113,4 +114,32 @@ fn lent_gpu_memory_outlives_a_lost_peer_until_its_socket_ends() {
         assert!(start.elapsed() < LONG, "the owner was never released");
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+#[test]
+fn a_profile_beyond_a_limit_is_refused_by_name() {
+    let excess = |change: fn(&mut message::Profile)| {
+        let mut profile = testkit::profile();
+        change(&mut profile);
+        profile.excess().unwrap_or_default()
+    };
+    assert_eq!(excess(|_| {}), "");
+    assert_eq!(
+        excess(|peer| peer.terms.message_slots = 65_536),
+        "the peer gives verbs.receive_depth as 65536, and it must be from 1 to 4096"
+    );
+    assert!(excess(|peer| peer.terms.max_grants = u32::MAX).contains("max_grants"));
+    assert!(excess(|peer| peer.terms.max_regions = u32::MAX).contains("max_regions"));
+    assert!(excess(|peer| peer.terms.inbox_bytes = u32::MAX).contains("inbox_bytes"));
+    assert!(excess(|peer| peer.links_per_pair = usize::MAX).contains("verbs.qps"));
+    assert!(excess(|peer| peer.nics = vec![peer.nics[0].clone(); 65]).contains("NICs"));
+    assert!(excess(|peer| peer.nics[0].name = "x".repeat(60_000)).contains("name"));
+}
+
+#[test]
+fn descriptors_that_no_message_claims_do_not_pile_up() {
+    let [mut near, mut far] = channels();
+    let fd = Arc::new(Mapping::shared("test", 8).unwrap().1);
+    (0..3).for_each(|_| near.send_with(&Message::Admit, vec![fd.clone()]));
+    assert_eq!((0..3).find_map(|_| far.receive().err()), Some(Fault::Protocol));
 }

@@ -52,6 +52,8 @@ pub(crate) struct Control {
     pub(super) listeners: Option<Listeners>,
     /// The next tick tries again.
     pub(super) accept_failed: bool,
+    /// The last that was logged, and when.
+    pub(super) last_refusal: Option<(String, Instant)>,
     pub(super) last_key: u64,
     pub(super) greetings: BTreeMap<u64, (Greeting, Errand)>,
     pub(super) sessions: BTreeMap<u64, Box<Session>>,
@@ -127,6 +129,7 @@ impl Control {
             epoll,
             listeners,
             accept_failed: false,
+            last_refusal: None,
             last_key: 0,
             greetings: BTreeMap::new(),
             sessions: BTreeMap::new(),

@@ -4,11 +4,12 @@
 //! and never takes that back. Whoever says or hears `Failed` goes on to the next transport. So
 //! both end on the same one.
 
+use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::channel::Channel;
+use super::channel::{Channel, NO_ROOM_FOR_FDS};
 use super::desk::Desk;
 use super::later;
 use super::message::{Message, Profile};
@@ -16,9 +17,9 @@ use super::rails::Rails;
 use super::socket::Socket;
 use crate::config::Transport;
 use crate::error::{Error, Fault};
-use crate::transport::Link;
-use crate::transport::shm::Offer;
-use crate::transport::tcp::TcpLink;
+use crate::sys::os::fork::CloseOnFork;
+use crate::transport::shm::{Offer, ShmLink};
+use crate::transport::tcp::{LaneWatch, TcpLink};
 use crate::wire::handshake::Attachment;
 
 const PREFERENCE: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport::Tcp];
@@ -27,7 +28,7 @@ const PREFERENCE: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport:
 #[derive(Default)]
 pub(super) struct Attached {
     pub unix: Option<Channel>,
-    pub lanes: [Option<TcpStream>; 2],
+    pub lanes: [Option<CloseOnFork<TcpStream>>; 2],
 }
 
 /// What a trial borrows.
@@ -64,7 +65,8 @@ pub(super) enum Half {
     NotBegun,
     Unattached,
     Offered(Offer),
-    Link(Box<dyn Link>),
+    Shm(Box<ShmLink>),
+    Tcp(Box<TcpLink>, LaneWatch),
     /// With the time at which to give up.
     Rails(Box<Rails>, Instant),
 }
@@ -91,6 +93,7 @@ impl Trial {
 
     pub fn peer_failed(&mut self, transport: Transport, reason: &str) {
         if self.transport() == Some(transport) {
+            tracing::warn!(%transport, reason, "a transport does not work at the peer");
             self.skip(transport, &format!("at the peer, {reason}"));
         }
     }
@@ -144,9 +147,14 @@ impl Trial {
         if let Half::NotBegun = self.half {
             self.half = Half::Unattached;
             if bench.dialled.is_some() {
-                let socket = Socket::to_door(bench.peer.door).map_err(|error| {
-                    format!("no Unix socket reaches it, as from another network namespace: {error}")
-                })?;
+                let socket =
+                    Socket::to_door(bench.peer.door).map_err(|error| match error.kind() {
+                        io::ErrorKind::ConnectionRefused => {
+                            "no Unix socket reaches it, as from another network namespace"
+                                .to_owned()
+                        }
+                        _ => Error::os("open its socket", error).to_string(),
+                    })?;
                 bench.opened.push((Attachment::Unix, socket));
             }
         }
@@ -155,20 +163,25 @@ impl Trial {
             Half::Offered(offer) => offer,
             _ => {
                 let offer = Offer::new().map_err(|error| error.to_string())?;
-                let fds = offer.fds().into_iter().map(|fd| fd.try_clone_to_owned());
+                let fds = offer.fds().into_iter().map(|fd| fd.try_clone_to_owned().map(Arc::new));
                 let fds = fds.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
                 unix.send_with(&Message::Segment, fds);
                 offer
             }
         };
         let broken = |fault: Fault| format!("the Unix socket failed: {fault}");
-        match unix.receive().map_err(broken)? {
-            None => {
+        match unix.receive() {
+            // A peer that has hung up says why on the control socket.
+            Ok(None) | Err(Fault::PeerClosed) => {
                 self.half = Half::Offered(offer);
                 Ok(false)
             }
-            Some(Message::Segment) => self.keep(offer.connect(unix.take_fds().map_err(broken)?)),
-            Some(_) => Err(broken(Fault::Protocol)),
+            Ok(Some(Message::Segment)) => {
+                let fds = unix.take_fds().map_err(broken)?.ok_or(NO_ROOM_FOR_FDS)?;
+                self.keep(offer.connect(fds).map(|link| Half::Shm(Box::new(link))))
+            }
+            Ok(Some(_)) => Err(broken(Fault::Protocol)),
+            Err(fault) => Err(broken(fault)),
         }
     }
 
@@ -195,7 +208,10 @@ impl Trial {
             }
         }
         match std::mem::take(&mut bench.attached.lanes) {
-            [Some(message), Some(bulk)] => self.keep(TcpLink::new([message, bulk])),
+            [Some(message), Some(bulk)] => {
+                let link = TcpLink::new([message, bulk], bench.own.peer_timeout);
+                self.keep(link.map(|(link, watch)| Half::Tcp(Box::new(link), watch)))
+            }
             lanes => {
                 bench.attached.lanes = lanes;
                 Ok(false)
@@ -203,8 +219,8 @@ impl Trial {
         }
     }
 
-    fn keep(&mut self, link: Result<impl Link + 'static, Error>) -> Result<bool, String> {
-        self.half = Half::Link(Box::new(link.map_err(|error| error.to_string())?));
+    fn keep(&mut self, half: Result<Half, Error>) -> Result<bool, String> {
+        self.half = half.map_err(|error| error.to_string())?;
         Ok(true)
     }
 }

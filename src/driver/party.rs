@@ -1,5 +1,6 @@
 //! What every thread knows of one peer.
 
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::counters::PeerCounters;
@@ -39,11 +40,14 @@ impl Terms {
         }
     }
 
-    /// Whether a peer may state these.
-    pub fn is_valid(&self) -> bool {
-        self.inbox_bytes >= MIN_INBOX_BYTES
-            && (1..=1 << 16).contains(&self.message_slots)
-            && self.max_grants.max(self.max_regions) as usize <= MAX_ENTRIES
+    /// Each value with its setting's name, and what a peer may state for it.
+    pub fn ranges(&self) -> [(&'static str, usize, RangeInclusive<usize>); 4] {
+        [
+            ("inbox_bytes", self.inbox_bytes as usize, MIN_INBOX_BYTES as usize..=1 << 30),
+            ("verbs.receive_depth", self.message_slots as usize, 1..=4096),
+            ("max_grants", self.max_grants as usize, 0..=MAX_ENTRIES),
+            ("max_regions", self.max_regions as usize, 0..=MAX_ENTRIES),
+        ]
     }
 }
 

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::Engine;
 use super::register::{Backing, Role, enrol, with_released};
@@ -197,8 +198,13 @@ impl Engine {
                 Place::Host => {
                     let (mapping, memfd) = match role {
                         Role::Pool => (Mapping::anonymous(len as usize)?, None),
-                        _ => Mapping::shared("spinlane-region", len as usize)
-                            .map(|(mapping, memfd)| (mapping, Some(memfd)))?,
+                        _ => {
+                            let (mut mapping, memfd) =
+                                Mapping::shared("spinlane-region", len as usize)?;
+                            let memfd = Arc::new(memfd);
+                            mapping.show_to_children(memfd.clone());
+                            (mapping, Some(memfd))
+                        }
                     };
                     self.populate_near_nics(&mapping)?;
                     (mapping.range().0, Box::new(mapping), memfd)

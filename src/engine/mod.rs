@@ -105,7 +105,14 @@ impl Engine {
         let party = self.desk.accept(timeout);
         self.desk.check(action)?;
         party.map(|party| self.handle(party)).ok_or_else(|| {
-            Error::new(ErrorKind::TimedOut, action, format_args!("none came within {timeout:?}"))
+            let refusal = self.desk.take_refusal();
+            let refusal =
+                refusal.map_or(String::new(), |why| format!(", but one was refused: {why}"));
+            Error::new(
+                ErrorKind::TimedOut,
+                action,
+                format!("none came within {timeout:?}{refusal}"),
+            )
         })
     }
 

@@ -38,7 +38,7 @@ pub(super) struct Backing {
     pub ranges: Vec<(u64, u64)>,
     pub owner: Box<dyn Send>,
     /// Through which a peer on this host can map it.
-    pub memfd: Option<OwnedFd>,
+    pub memfd: Option<Arc<OwnedFd>>,
 }
 
 /// Registers memory with every NIC or with none, and gives it an id.
@@ -62,7 +62,7 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
             // SAFETY: The caller vouches for the range, and `Kept` drops the owner last.
             let on_all =
                 || desk.nics.iter().map(|nic| unsafe { on_nic(nic, source, role) }).collect();
-            let lendable = memfd.filter(|_| may_lend).map(|fd| Lendable::Memfd(Arc::new(fd), len));
+            let lendable = memfd.filter(|_| may_lend).map(|fd| Lendable::Memfd(fd, len));
             (with_released(desk, on_all), lendable, settings.transports == [Transport::Verbs])
         }
         Place::Gpu(ordinal) => {

@@ -10,6 +10,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use super::cores;
 use super::machine::Topology;
+use crate::sys::os::fork::CloseOnFork;
 
 /// How many engines may claim one core. Later rounds keep an overfull host evenly loaded.
 const ROUNDS: usize = 8;
@@ -26,7 +27,7 @@ pub(super) struct Claims {
     turn: usize,
     /// The core that the calling thread is pinned to, which is the last resort.
     callers_core: Option<usize>,
-    held: Vec<UnixDatagram>,
+    held: Vec<CloseOnFork<UnixDatagram>>,
     chosen: usize,
 }
 
@@ -108,7 +109,7 @@ impl Claims {
 
     fn claim(&mut self, name: &str) -> bool {
         let bound = SocketAddr::from_abstract_name(format!("{}/{name}", self.namespace))
-            .and_then(|address| UnixDatagram::bind_addr(&address));
+            .and_then(|address| CloseOnFork::open(|| UnixDatagram::bind_addr(&address)));
         let Ok(socket) = bound else { return false };
         // Nothing reads the socket, so let nothing queue on it. The claim holds either way.
         let _ = socket.shutdown(Shutdown::Read);

@@ -14,18 +14,23 @@
 //! Unix socket at which the kernel tells each side who the other is. A voucher fits one transcript
 //! on one pair of TCP addresses.
 
-use std::mem;
+use std::{fmt, mem};
 
 use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// Of everything that crosses to a peer: the handshake, control messages and the links' frames.
-pub(crate) const VERSION: u16 = 1;
+/// Releases with the same number work together.
+const PROTOCOL: u16 = 2;
+
+/// The major, minor and patch number of the sender's release. From protocol 2 on, every body
+/// starts so, and so any two releases can name each other.
+const RELEASE_BYTES: usize = 6;
 
 const MAGIC: [u8; 8] = *b"spinlane";
 
-/// The magic, the version and the body's length. Every version starts a frame so.
+/// The magic, the protocol's number and the body's length. Every version starts a frame so.
 const HEADER_BYTES: usize = 12;
 
 const MAX_BODY_BYTES: usize = 128;
@@ -38,6 +43,41 @@ pub(crate) type Door = [u8; 16];
 
 /// Names one control socket, at both ends. It is no secret.
 pub(crate) type SessionId = [u8; 16];
+
+/// What an engine speaks, and which release it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Version {
+    protocol: u16,
+    release: [u16; 3],
+}
+
+impl Version {
+    pub const OURS: Self = Self {
+        protocol: PROTOCOL,
+        release: [
+            number(env!("CARGO_PKG_VERSION_MAJOR")),
+            number(env!("CARGO_PKG_VERSION_MINOR")),
+            number(env!("CARGO_PKG_VERSION_PATCH")),
+        ],
+    };
+
+    /// The one release whose frames do not name it.
+    const FIRST: Self = Self { protocol: 1, release: [0, 1, 0] };
+}
+
+const fn number(digits: &str) -> u16 {
+    match u16::from_str_radix(digits, 10) {
+        Ok(number) => number,
+        Err(_) => panic!("each part of the package's version fits 16 bits"),
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { protocol, release: [major, minor, patch] } = self;
+        write!(f, "version {protocol} of the protocol (spinlane {major}.{minor}.{patch})")
+    }
+}
 
 /// Whom an engine lets in.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -90,6 +130,8 @@ pub(crate) enum Refusal {
     OtherUser,
     UnknownSession,
     Malformed,
+    /// The listener has no file descriptor free.
+    NoDescriptor,
 }
 
 /// Why a handshake ended.
@@ -98,7 +140,7 @@ pub(crate) enum Failure {
     /// The other end is no engine, or sent a frame out of turn.
     Garbage,
     /// The other end's version.
-    Version(u16),
+    Version(Version),
     /// The dialler is at fault. Both sides come to the same reason.
     Refused(Refusal),
     /// The listener did not prove itself.
@@ -115,8 +157,12 @@ pub(crate) enum Parsed {
 
 impl Frame {
     pub fn encode(&self) -> Vec<u8> {
-        let body = postcard::to_stdvec(self).expect("a frame has only fixed-size fields");
-        [&MAGIC[..], &VERSION.to_le_bytes(), &(body.len() as u16).to_le_bytes(), &body].concat()
+        let body = [Version::OURS.release.map(u16::to_le_bytes).concat(), self.fields()].concat();
+        [&MAGIC[..], &PROTOCOL.to_le_bytes(), &(body.len() as u16).to_le_bytes(), &body].concat()
+    }
+
+    fn fields(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("a frame has only fixed-size fields")
     }
 
     /// Reads the start of a stream. Garbage is refused at its first wrong byte.
@@ -127,12 +173,21 @@ impl Frame {
         let Some((header, body)) = bytes.split_first_chunk::<HEADER_BYTES>() else {
             return Ok(Parsed::Needs(HEADER_BYTES - bytes.len()));
         };
-        let [version, len] = [8, 10].map(|at| u16::from_le_bytes([header[at], header[at + 1]]));
-        match usize::from(len) {
-            _ if version != VERSION => Err(Failure::Version(version)),
+        let word = |bytes: &[u8], at: usize| u16::from_le_bytes([bytes[at], bytes[at + 1]]);
+        let protocol = word(header, 8);
+        match usize::from(word(header, 10)) {
+            _ if protocol == Version::FIRST.protocol => Err(Failure::Version(Version::FIRST)),
+            ..RELEASE_BYTES => Err(Failure::Garbage),
+            _ if protocol != PROTOCOL => match body.get(..RELEASE_BYTES) {
+                Some(release) => {
+                    let release = [0, 2, 4].map(|at| word(release, at));
+                    Err(Failure::Version(Version { protocol, release }))
+                }
+                None => Ok(Parsed::Needs(RELEASE_BYTES - body.len())),
+            },
             len if len > MAX_BODY_BYTES => Err(Failure::Garbage),
             len if len > body.len() => Ok(Parsed::Needs(len - body.len())),
-            len => match postcard::take_from_bytes(&body[..len]) {
+            len => match postcard::take_from_bytes(&body[RELEASE_BYTES..len]) {
                 Ok((frame, [])) => Ok(Parsed::Whole(frame)),
                 _ => Err(Failure::Garbage),
             },
@@ -141,7 +196,7 @@ impl Frame {
 }
 
 impl Failure {
-    /// What a listener says before it hangs up. The header tells its version.
+    /// What a listener says before it hangs up. Any frame tells its version.
     pub fn reply(self) -> Frame {
         Frame::Refusal(match self {
             Self::Refused(refusal) => refusal,
@@ -319,7 +374,8 @@ impl Listener {
 const DIALLER: &str = "dialler";
 const LISTENER: &str = "listener";
 
-/// The hello and the challenge, which hold the version and both nonces.
+/// The protocol's number, the hello and the challenge, which hold both nonces. The releases may
+/// differ, and are no part of it.
 struct Transcript {
     frames: Sha256,
     /// Only tickets cover these, since a proxy or NAT may stand between peers with a secret.
@@ -328,7 +384,8 @@ struct Transcript {
 
 impl Transcript {
     fn add(&mut self, frame: &Frame) {
-        self.frames.update(frame.encode());
+        self.frames.update(PROTOCOL.to_le_bytes());
+        self.frames.update(frame.fields());
     }
 
     fn hash(&self) -> Key {

@@ -15,6 +15,7 @@ use crate::support::{
 everywhere! {
     a_forked_child_cannot_hurt_its_parent,
     a_forked_child_keeps_no_connection_open,
+    a_killed_engine_is_missed_at_once_and_frees_its_port_though_its_fork_lives,
     #[cfg(feature = "testkit")]
     a_panic_in_a_poller_fails_its_tokens_and_spares_the_host,
 }
@@ -54,7 +55,7 @@ impl Fork {
 
 impl Drop for Fork {
     fn drop(&mut self) {
-        // SAFETY: The process is our own child, and has not been waited for.
+        // SAFETY: The process is one that this test forked, and has not been waited for.
         unsafe {
             libc::kill(self.0, libc::SIGKILL);
             libc::waitpid(self.0, std::ptr::null_mut(), 0);
@@ -170,7 +171,6 @@ fn carry_on(side: &mut Side, load: &Load, target: &Target) {
     exchange(side);
 }
 
-/// The fork holds a copy of every descriptor, and the peer still learns of the end at once.
 fn a_forked_child_keeps_no_connection_open(setup: Setup) {
     pair(
         &setup,
@@ -189,6 +189,53 @@ fn a_forked_child_keeps_no_connection_open(setup: Setup) {
             side.barrier();
         },
     );
+}
+
+fn a_killed_engine_is_missed_at_once_and_frees_its_port_though_its_fork_lives(setup: Setup) {
+    pair(
+        &setup,
+        |side| {
+            let _fork = Fork(side.hear());
+            side.partner.kill();
+            assert_eq!(await_loss(side), Fault::PeerClosed);
+            // The port is free once the fork has begun to run.
+            let address = side.their_address;
+            side.until("the port is free", |_| std::net::TcpListener::bind(address).is_ok());
+        },
+        |side| {
+            let fork = Fork::run(|| std::thread::sleep(3 * PATIENCE));
+            side.tell(&fork.0);
+            crate::peers::await_death(side);
+        },
+    );
+}
+
+#[test]
+fn a_forked_child_has_no_socket_of_the_engine_and_can_use_its_memory() {
+    let sockets = || {
+        let fds = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let targets = fds.flat_map(|fd| std::fs::read_link(fd.path()));
+        targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+    };
+    for setup in Setup::on_host() {
+        // In the child, which runs no other test.
+        pair(&setup, Side::barrier, |side| {
+            let region = side.region(BYTES);
+            region.write(9, &[1]).unwrap();
+            let byte = region.as_ptr().wrapping_add(9);
+            let fork = Fork::run(|| {
+                // Standard input, and the partner's copy of it.
+                assert_eq!(sockets(), 2);
+                // SAFETY: The region is alive, and the fork has one thread.
+                unsafe { assert_eq!((byte.replace(2), byte.read_volatile()), (1, 2)) };
+            });
+            assert_eq!(fork.status(side), 0);
+            let mut own = [0];
+            region.read(9, &mut own).unwrap();
+            assert_eq!(own, [1]);
+            side.barrier();
+        });
+    }
 }
 
 #[cfg(feature = "testkit")]

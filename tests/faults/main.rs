@@ -26,6 +26,7 @@ macro_rules! everywhere {
 }
 
 mod crowd;
+mod descriptors;
 mod gauges;
 mod guest;
 mod host;

@@ -84,14 +84,30 @@ fn host_names_and_ipv6_work() {
     assert_error(client.connect("no port", LONG), ErrorKind::InvalidInput, &["host:port"]);
 }
 
+const OURS: &str = concat!("2 of the protocol (spinlane ", env!("CARGO_PKG_VERSION"), ")");
+
+/// What release 0.1.0 sent when it dialled, and when it was dialled in protocol 2.
+const FIRST_RELEASE: [&[u8]; 2] = [
+    b"spinlane\x01\x00\x23\x00\x00\x48\x9b\x3a\x6b\xea\x3d\x12\x87\x72\x5a\x01\xb9\x6b\x1a\x1b\
+      \x10\x14\x3c\x45\x5f\xb7\x61\xfb\xfe\xc1\xb3\x2a\xf0\xb6\x2b\xcd\x38\x01\x00",
+    b"spinlane\x01\x00\x02\x00\x06\x05",
+];
+
 #[test]
-fn each_side_learns_the_others_version() {
-    let engine = start(listening());
-    let newer = engine.connect(stranger(b"spinlane\x63\x00\x00\x00"), LONG);
-    assert_error(newer, ErrorKind::Connect, &["version 99", "version 1"]);
-    let mut socket = TcpStream::connect(address(&engine)).unwrap();
-    socket.write_all(b"spinlane\x63\x00\x00\x00").unwrap();
-    assert!(rest_of(socket).starts_with(b"spinlane\x01\x00"));
+fn each_end_names_both_versions() {
+    let later: &[u8] = b"spinlane\x63\x00\x00\x01\x07\x00\x01\x00\x02\x00";
+    for ([hello, reply], theirs) in [
+        (FIRST_RELEASE, "version 1 of the protocol (spinlane 0.1.0)"),
+        ([later; 2], "version 99 of the protocol (spinlane 7.1.2)"),
+    ] {
+        let engine = start(listening());
+        let mut socket = TcpStream::connect(address(&engine)).unwrap();
+        socket.write_all(hello).unwrap();
+        // Release 0.1.0 reads no further than this, and names the number.
+        assert!(rest_of(socket).starts_with(b"spinlane\x02\x00"));
+        assert_error(engine.accept(Duration::ZERO), ErrorKind::TimedOut, &[theirs, OURS]);
+        assert_error(engine.connect(stranger(reply), LONG), ErrorKind::Connect, &[theirs, OURS]);
+    }
 }
 
 #[test]
@@ -112,7 +128,7 @@ fn garbage_and_the_oldest_silent_sockets_make_way_for_a_good_one() {
         socket
     };
     rest_of(open(b"GET / HTTP/1.1\r\n"));
-    let mut stalled: Vec<_> = (0..20).map(|at| open(&b"spinlane\x01"[..at % 10])).collect();
+    let mut stalled: Vec<_> = (0..20).map(|at| open(&b"spinlane\x02"[..at % 10])).collect();
     join(&start(builder()), &server);
     stalled.drain(..17).for_each(|socket| assert_eq!(rest_of(socket), b""));
     for mut socket in stalled {

@@ -10,7 +10,7 @@ mod rails;
 
 use std::io::{Read as _, Write as _};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread;
 use std::time::Instant;
 
@@ -102,6 +102,8 @@ struct Proxy {
 struct Harm {
     is_frozen: AtomicBool,
     is_broken: AtomicBool,
+    /// Two bits for each connection in turn, one for each direction: whether its bytes vanish.
+    dropping: AtomicU32,
 }
 
 impl Proxy {
@@ -110,23 +112,27 @@ impl Proxy {
         let proxy = Self { address: listener.local_addr().unwrap(), harm: Arc::default() };
         let harm = proxy.harm.clone();
         thread::spawn(move || {
-            for near in listener.incoming().flatten() {
+            for (index, near) in listener.incoming().flatten().enumerate() {
                 let Ok(far) = TcpStream::connect(target) else { continue };
                 let back = (far.try_clone().unwrap(), near.try_clone().unwrap());
-                for (from, to) in [(near, far), back] {
+                for (bit, (from, to)) in (2 * index as u32..).zip([(near, far), back]) {
                     let harm = harm.clone();
-                    thread::spawn(move || Self::relay(from, to, &harm));
+                    thread::spawn(move || Self::relay(from, to, &harm, bit));
                 }
             }
         });
         proxy
     }
 
-    fn relay(mut from: TcpStream, mut to: TcpStream, harm: &Harm) {
+    fn relay(mut from: TcpStream, mut to: TcpStream, harm: &Harm, bit: u32) {
         let mut bytes = [0; 4096];
         loop {
             let count = from.read(&mut bytes).unwrap_or(0);
             bytes[count.saturating_sub(1)] ^= u8::from(harm.is_broken.load(Ordering::Acquire));
+            let is_dropped = harm.dropping.load(Ordering::Acquire).unbounded_shr(bit) & 1 != 0;
+            if is_dropped && count > 0 {
+                continue;
+            }
             while harm.is_frozen.load(Ordering::Acquire) {
                 thread::park();
             }

@@ -89,6 +89,56 @@ fn a_silent_peer_is_lost() {
     assert_eq!((peer.fault(), client.peers()), (Some(Fault::PeerSilent), vec![]));
 }
 
+/// Two engines on TCP, with a proxy between them.
+fn through_proxy(client: Builder, server: Builder) -> ([Engine; 2], [Peer; 2], Proxy) {
+    let hasty = |builder: Builder| {
+        let builder = builder.heartbeat(Duration::from_millis(50)).peer_timeout(SHORT_TIMEOUT);
+        start(builder.secret("s").transport(Transport::Tcp))
+    };
+    let (client, server) = (hasty(client), hasty(server));
+    let proxy = Proxy::new(address(&server));
+    let peers = [client.connect(proxy.address, LONG).unwrap(), server.accept(LONG).unwrap()];
+    ([client, server], peers, proxy)
+}
+
+const SHORT_TIMEOUT: Duration = Duration::from_secs(4);
+
+#[test]
+fn a_lane_that_drops_bytes_in_either_direction_loses_the_peer_and_is_replaced() {
+    let drop_one_way = |bit: u32| {
+        let (engines, peers, proxy) = through_proxy(builder(), listening());
+        let ([client, server], [ours, theirs]) = (&engines, &peers);
+        exchange((client, ours), (server, theirs)).unwrap();
+        proxy.harm.dropping.store(1 << bit, Ordering::Release);
+        let timed_out = crate::sys::os::socket::TIMED_OUT;
+        assert!(exchange((client, ours), (server, theirs)).is_err());
+        // The end that is told may first see the lane that still works close.
+        assert!([await_loss(client, ours), await_loss(server, theirs)].contains(&timed_out));
+        let again = [client.connect(proxy.address, LONG).unwrap(), server.accept(LONG).unwrap()];
+        exchange((client, &again[0]), (server, &again[1])).unwrap();
+    };
+    thread::scope(|scope| (2..6).for_each(|bit| drop(scope.spawn(move || drop_one_way(bit)))));
+}
+
+#[test]
+fn a_peer_that_does_not_read_its_lanes_is_slow_and_not_lost() {
+    let ([client, server], [ours, theirs], _proxy) =
+        through_proxy(builder(), listening().drive(Drive::Inline));
+    let [near, far] = [&client, &server].map(|engine| engine.adopt(vec![0; 32 << 20]).unwrap());
+    let grant = theirs.grant(&far, Rights::WRITE).unwrap();
+    let remote = ours.import(grant.descriptor()).unwrap();
+    let (mut port, mut their_port) = (client.port(1).unwrap(), server.port(1).unwrap());
+    let token = port.submit(Write::new(&near, &remote)).unwrap();
+    assert!(port.wait(token, 2 * SHORT_TIMEOUT).unwrap().is_none());
+    let mut result = None;
+    eventually("the write ends", || {
+        their_port.next(Duration::from_millis(10));
+        result = port.poll(token).unwrap().map(|completion| completion.result);
+        result.is_some()
+    });
+    assert_eq!((result, ours.fault(), theirs.fault()), (Some(Ok(())), None, None));
+}
+
 #[test]
 fn a_changed_control_message_loses_the_peer() {
     let (client, server) = (start(builder().secret("s")), start(listening().secret("s")));

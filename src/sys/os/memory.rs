@@ -1,6 +1,7 @@
 //! Host memory from the kernel: private, shared with peers, or a peer's.
 //!
-//! A forked child gets its own copy of a private mapping, and nothing of a shared one.
+//! A forked child gets its own copy of a private mapping. Of a shared one it gets nothing, unless
+//! [`Mapping::show_to_children`] was called.
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -8,6 +9,7 @@ use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
@@ -37,6 +39,7 @@ pub(crate) struct Mapping {
     writable: bool,
     /// For a mapping that children do not inherit: the fork generation that has it.
     generation: Option<u32>,
+    is_shown_to_children: bool,
 }
 
 impl Mapping {
@@ -85,9 +88,21 @@ impl Mapping {
         if len > MAX_BYTES || (status.st_size as u64) < len as u64 {
             return Err(refuse("it is shorter than that"));
         }
+        // Whoever touches a hole first pays for its page.
+        check_headroom(
+            len.saturating_sub((status.st_blocks as usize).saturating_mul(512)),
+            action,
+        )?;
         let system = fs::fstatfs(&fd).map_err(|errno| Error::os(action(), errno))?;
         Self::of_file(fd, len, page_size().max(system.f_bsize as usize), ProtFlags::READ)
             .map_err(|errno| Error::os(action(), errno))
+    }
+
+    /// Lets a forked child use pointers into a [`shared`](Self::shared) mapping of `fd`. The child
+    /// reads the parent's pages until it writes to them, and its writes stay its own.
+    pub fn show_to_children(&mut self, fd: Arc<OwnedFd>) {
+        fork::map_in_children(self.address, Some((self.mapped_bytes, fd)));
+        self.is_shown_to_children = true;
     }
 
     /// The address and the length that was asked for.
@@ -188,7 +203,14 @@ impl Mapping {
             }
         }
         let writable = rights.contains(ProtFlags::WRITE);
-        Ok(Self { address, len, mapped_bytes, writable, generation: None })
+        Ok(Self {
+            address,
+            len,
+            mapped_bytes,
+            writable,
+            generation: None,
+            is_shown_to_children: false,
+        })
     }
 
     fn prefer_huge_pages(&self) {
@@ -215,6 +237,9 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // A child that did not inherit the mapping may have something else at its address.
         if self.generation.is_none_or(|generation| generation == fork::generation()) {
+            if self.is_shown_to_children {
+                fork::map_in_children(self.address, None);
+            }
             // SAFETY: The range is this mapping's own, and whoever uses its span keeps it alive.
             let _ = unsafe { mm::munmap(self.address as *mut _, self.mapped_bytes) };
         }

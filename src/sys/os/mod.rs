@@ -17,22 +17,22 @@ pub(crate) mod unix;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 
-use std::sync::OnceLock;
-
 /// The same for all processes under one running kernel, and for no other.
 ///
-/// Where the boot id cannot be read it is random, so that no other process counts as local.
+/// Where the boot id cannot be read it is random, so that no other engine counts as local.
 pub(crate) fn host_id() -> [u8; 16] {
-    static ID: OnceLock<[u8; 16]> = OnceLock::new();
-    *ID.get_or_init(|| {
-        boot_id().unwrap_or_else(|| {
-            let mut id = [0; 16];
-            if let Err(error) = random::fill(&mut id) {
-                tracing::warn!(%error, "this host has no identity");
-            }
-            id
-        })
+    boot_id().unwrap_or_else(|| {
+        let mut id = [0; 16];
+        if let Err(error) = random::fill(&mut id) {
+            tracing::warn!(%error, "this host has no identity");
+        }
+        id
     })
+}
+
+/// Whether a call failed because the process, or the machine, has no file descriptor free.
+pub(crate) fn is_out_of_descriptors(error: &std::io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 fn boot_id() -> Option<[u8; 16]> {

@@ -40,6 +40,14 @@ pub(crate) fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> io::Result<usize> 
     }
 }
 
+/// Whether bytes have arrived that nobody has read yet.
+pub(crate) fn has_unread(socket: BorrowedFd<'_>) -> bool {
+    rustix::io::ioctl_fionread(socket).is_ok_and(|count| count > 0)
+}
+
+/// What a socket fails with when the other end has stopped answering.
+pub(crate) const TIMED_OUT: Fault = Fault::Os { errno: libc::ETIMEDOUT };
+
 pub(crate) fn is_unix_stream(socket: BorrowedFd<'_>) -> bool {
     net::sockopt::socket_domain(socket) == Ok(AddressFamily::UNIX)
         && net::sockopt::socket_type(socket) == Ok(SocketType::STREAM)

@@ -73,6 +73,15 @@ fn sizes_beyond_the_machine_are_out_of_memory() {
 }
 
 #[test]
+fn a_peers_memory_with_more_holes_than_the_machine_could_fill_is_refused() {
+    use rustix::fs::{self, MemfdFlags, SealFlags};
+    let sparse = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+    fs::ftruncate(&sparse, 1 << 45).unwrap();
+    fs::fcntl_add_seals(&sparse, SealFlags::SHRINK | SealFlags::FUTURE_WRITE).unwrap();
+    assert_eq!(Mapping::peer(sparse, 1 << 45).unwrap_err().kind(), ErrorKind::OutOfMemory);
+}
+
+#[test]
 fn ranges_are_checked_for_holes_and_rights() {
     let page = rustix::param::page_size();
     let mapping = Mapping::anonymous(3 * page).unwrap();
@@ -157,6 +166,7 @@ fn descriptors_cross_a_unix_socket() {
     assert_eq!(unix::send(&near, b"hello", &[fd.as_fd(), fd.as_fd()]).unwrap(), 5);
     let (mut bytes, mut fds) = ([0; 8], Vec::new());
     assert_eq!(unix::receive(&far, &mut bytes, &mut fds).unwrap(), 5);
+    let fds = fds.pop().unwrap();
     assert_eq!((&bytes[..5], fds.len()), (&b"hello"[..], 2));
     assert_eq!(rustix::io::fcntl_getfd(&fds[1]).unwrap(), rustix::io::FdFlags::CLOEXEC);
     assert_eq!(get(&Mapping::peer(&fds[1], 1).unwrap(), 0), 9);

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -17,6 +17,8 @@ pub(crate) const MAX_FDS: usize = 16;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 
 /// As `write`, with no SIGPIPE. On success all of `fds` have left with the first byte.
+///
+/// It would block, too, while this user has as many descriptors on their way as it may have open.
 pub(crate) fn send(stream: &UnixStream, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -26,30 +28,30 @@ pub(crate) fn send(stream: &UnixStream, bytes: &[u8], fds: &[BorrowedFd<'_>]) ->
         return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
     }
     let bytes = [IoSlice::new(bytes)];
-    Ok(retry_on_intr(|| sendmsg(stream, &bytes, &mut control, SendFlags::NOSIGNAL))?)
+    let sent = retry_on_intr(|| sendmsg(stream, &bytes, &mut control, SendFlags::NOSIGNAL));
+    Ok(sent.map_err(|errno| if errno == Errno::TOOMANYREFS { Errno::AGAIN } else { errno })?)
 }
 
-/// As `read`, and appends the descriptors that came with those bytes to `fds`, close-on-exec.
+/// As `read`. If descriptors were sent with those bytes, it appends one list of them to `lists`,
+/// close-on-exec. The list lacks those for which this process had no room.
 pub(crate) fn receive(
     stream: &UnixStream,
     bytes: &mut [u8],
-    fds: &mut Vec<OwnedFd>,
+    lists: &mut Vec<Vec<OwnedFd>>,
 ) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut bytes = [IoSliceMut::new(bytes)];
     let received =
         retry_on_intr(|| recvmsg(stream, &mut bytes, &mut control, RecvFlags::CMSG_CLOEXEC))?;
-    if received.flags.contains(ReturnFlags::CTRUNC) {
-        return Err(io::Error::other(
-            "descriptors were lost: the peer sent too many, or the limit of open files \
-             (ulimit -n) is reached",
-        ));
-    }
+    let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
             fds.extend(rights);
         }
+    }
+    if !fds.is_empty() || received.flags.contains(ReturnFlags::CTRUNC) {
+        lists.push(fds);
     }
     Ok(received.bytes)
 }

@@ -14,6 +14,7 @@ mod tests;
 use std::hint::spin_loop;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use arrayvec::ArrayVec;
@@ -26,6 +27,7 @@ use super::health::Health;
 use super::{AWAITED_POLLS, Lane, Link};
 use crate::error::Fault;
 use crate::memory::span::Span;
+use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::memory::Mapping;
 use crate::sys::os::{barrier, fork, socket};
 
@@ -49,9 +51,9 @@ struct Resources {
     own: Mapping,
     peer: Mapping,
     /// Readable when the peer rings, or has gone.
-    ear: OwnedFd,
+    ear: CloseOnFork<UnixStream>,
     /// Wakes the peer.
-    bell: OwnedFd,
+    bell: CloseOnFork<OwnedFd>,
     /// The fork generation that has the mappings.
     generation: u32,
 }

@@ -8,6 +8,7 @@ use super::segment::{Field, LAYOUT, SEGMENT_BYTES, Segment};
 use super::wake::Habits;
 use super::{Resources, ShmLink};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::memory::Mapping;
 use crate::sys::os::{barrier, fork, socket};
 
@@ -21,8 +22,8 @@ pub(crate) struct Offer {
     habits: Habits,
     /// The peer wakes this side by writing to `bell`, which makes `ear` readable. They are
     /// sockets because only a socket can be written without blocking, whatever its flags are.
-    ear: OwnedFd,
-    bell: OwnedFd,
+    ear: CloseOnFork<UnixStream>,
+    bell: CloseOnFork<UnixStream>,
 }
 
 impl Offer {
@@ -37,7 +38,7 @@ impl Offer {
         // Relaxed: passing the descriptor orders these before the peer's loads.
         segment.word(Field::Layout).store(LAYOUT, Ordering::Relaxed);
         segment.word(Field::Habits).store(habits.bits(), Ordering::Relaxed);
-        Ok(Self { own, memfd, habits, ear: ear.into(), bell: bell.into() })
+        Ok(Self { own, memfd, habits, ear: CloseOnFork::new(ear), bell: CloseOnFork::new(bell) })
     }
 
     /// What the peer's `connect` needs.
@@ -63,7 +64,7 @@ impl Offer {
         if !socket::is_unix_stream(bell.as_fd()) {
             return Err(refuse("its wake descriptor is no Unix stream socket"));
         }
-        let Self { own, ear, .. } = self;
+        let (own, ear, bell) = (self.own, self.ear, CloseOnFork::new(bell));
         let resources = Resources { own, peer, ear, bell, generation: fork::generation() };
         Ok(ShmLink::new(resources, self.habits, habits))
     }

@@ -23,12 +23,13 @@ pub(super) struct Inbox {
     lent: bool,
     /// Whether the socket is never to be read again.
     ended: bool,
+    total_bytes: u64,
 }
 
 impl Inbox {
     pub fn new(slot_bytes: usize) -> Result<Self> {
         let buffer = Mapping::anonymous(WINDOW_BYTES + frame_bytes(slot_bytes) + HEADER_BYTES)?;
-        Ok(Self { buffer, slot_bytes, start: 0, end: 0, lent: false, ended: false })
+        Ok(Self { buffer, slot_bytes, start: 0, end: 0, lent: false, ended: false, total_bytes: 0 })
     }
 
     /// Reads the socket once, unless a whole frame is waiting, and says whether bytes came.
@@ -52,6 +53,7 @@ impl Inbox {
             Ok(Some(0)) => Fault::PeerClosed,
             Ok(Some(count)) => {
                 self.end += count;
+                self.total_bytes += count as u64;
                 return self.first_len().map(|_| true);
             }
             Err(error) => socket::fault(error),
@@ -78,6 +80,11 @@ impl Inbox {
     /// Whether a slot or a fault waits that `arrived` has not returned.
     pub fn has_news(&self) -> bool {
         !self.lent && self.whole_len() != Ok(None)
+    }
+
+    /// How much has been read from the socket.
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes
     }
 
     pub fn end(&mut self) {

@@ -6,6 +6,7 @@
 
 mod inbox;
 mod outbox;
+mod watch;
 
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
 pub(crate) mod testkit;
@@ -14,16 +15,21 @@ mod tests;
 
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use inbox::Inbox;
 use outbox::Outbox;
+pub(crate) use watch::LaneWatch;
+use watch::Stream;
 
 use super::health::Health;
 use super::{Lane, Link};
 use crate::error::{Error, Fault, Result};
 use crate::memory::span::Span;
 use crate::sys::os::clock;
+use crate::sys::os::fork::CloseOnFork;
 
 /// By lane.
 const SLOT_BYTES: [usize; 2] = [16 << 10, 256 << 10];
@@ -53,7 +59,7 @@ const fn frame_bytes(len: usize) -> usize {
 /// It is aligned so that it shares no cache line with what another thread writes.
 #[repr(align(128))]
 pub(crate) struct TcpLink {
-    sockets: [TcpStream; 2],
+    sockets: Arc<[Stream; 2]>,
     inboxes: [Inbox; 2],
     outboxes: [Outbox; 2],
     health: Health,
@@ -67,13 +73,17 @@ pub(crate) struct TcpLink {
 
 impl TcpLink {
     /// Takes the sockets of the message lane and the bulk lane, connected and authenticated.
-    pub fn new(sockets: [TcpStream; 2]) -> Result<Self> {
-        for socket in &sockets {
-            let set_up = socket.set_nodelay(true).and_then(|()| socket.set_nonblocking(true));
-            set_up.map_err(|error| Error::os("set up a link's socket", error))?;
-        }
-        Ok(Self {
-            sockets,
+    /// A lane that delivers nothing for `timeout` counts as dead.
+    pub fn new(
+        sockets: [CloseOnFork<TcpStream>; 2],
+        timeout: Duration,
+    ) -> Result<(Self, LaneWatch)> {
+        let [message, bulk] = sockets.map(|socket| {
+            Stream::new(socket, timeout).map_err(|error| Error::os("set up a link's socket", error))
+        });
+        let sockets = Arc::new([message?, bulk?]);
+        let link = Self {
+            sockets: sockets.clone(),
             inboxes: [Inbox::new(SLOT_BYTES[MESSAGE])?, Inbox::new(SLOT_BYTES[BULK])?],
             outboxes: [Outbox::new(SLOT_BYTES[MESSAGE])?, Outbox::new(SLOT_BYTES[BULK])?],
             health: Health::default(),
@@ -81,7 +91,8 @@ impl TcpLink {
             bulk_used: false,
             bulk_used_ns: 0,
             bulk_read_ns: 0,
-        })
+        };
+        Ok((link, LaneWatch::new(sockets, timeout)))
     }
 
     /// Reads one socket once, and says whether bytes came.
@@ -89,8 +100,20 @@ impl TcpLink {
     fn read(&mut self, lane: usize) -> bool {
         let read = self.inboxes[lane].read(self.sockets[lane].as_fd());
         let came = self.health.keep(read);
-        self.bulk_used |= came && lane == BULK;
+        if came {
+            self.sockets[lane].set_read(self.inboxes[lane].total_bytes());
+            self.bulk_used |= lane == BULK;
+        }
         came
+    }
+
+    /// Takes the outcome of offering bytes to a lane's socket.
+    #[inline(always)]
+    fn note_sent(&mut self, lane: usize, sent: Result<bool, Fault>) {
+        if self.health.keep(sent) {
+            self.sockets[lane].set_written(self.outboxes[lane].total_bytes());
+            self.sent = true;
+        }
     }
 
     #[inline]
@@ -147,7 +170,7 @@ impl Link for TcpLink {
             let socket = self.sockets[lane as usize].as_fd();
             // SAFETY: The caller vouches for the spans.
             let sent = unsafe { self.outboxes[lane as usize].publish_with(socket, len, body) };
-            self.sent |= self.health.keep(sent);
+            self.note_sent(lane as usize, sent);
             self.bulk_used |= lane == Lane::Bulk;
         }
     }
@@ -170,7 +193,7 @@ impl Link for TcpLink {
         for lane in [MESSAGE, BULK] {
             self.health.or_fault(())?;
             let sent = self.outboxes[lane].send(self.sockets[lane].as_fd());
-            self.sent |= self.health.keep(sent);
+            self.note_sent(lane, sent);
         }
         self.health.or_fault(())
     }
@@ -202,7 +225,7 @@ impl Link for TcpLink {
     fn shut(&mut self) {
         self.health.fail(Fault::LinkDown);
         self.inboxes.iter_mut().for_each(Inbox::end);
-        for socket in &self.sockets {
+        for Stream { socket, .. } in self.sockets.iter() {
             // It fails only if the connection is gone already.
             let _ = socket.shutdown(Shutdown::Both);
         }

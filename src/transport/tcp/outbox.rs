@@ -31,6 +31,7 @@ pub(super) struct Outbox {
     /// Whether the peer's kernel is known to have all that was sent.
     acknowledged: bool,
     calls: u64,
+    total_bytes: u64,
 }
 
 impl Outbox {
@@ -44,6 +45,7 @@ impl Outbox {
             starved: false,
             acknowledged: true,
             calls: 0,
+            total_bytes: 0,
         })
     }
 
@@ -145,6 +147,11 @@ impl Outbox {
         self.acknowledged
     }
 
+    /// How much the socket has taken.
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes
+    }
+
     /// How many system calls have offered bytes to the socket.
     pub fn calls(&self) -> u64 {
         self.calls
@@ -155,6 +162,7 @@ impl Outbox {
         let count = sent.map_err(socket::fault)?;
         self.start += count;
         self.calls += 1;
+        self.total_bytes += count as u64;
         self.acknowledged = false;
         Ok(count)
     }

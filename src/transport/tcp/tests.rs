@@ -4,18 +4,24 @@ use std::net::TcpListener;
 use super::*;
 use crate::transport::contract::{LANES, link_tests, receive, receive_or_fail, send, until};
 
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+fn over(sockets: [TcpStream; 2]) -> (TcpLink, LaneWatch) {
+    TcpLink::new(sockets.map(CloseOnFork::new), TIMEOUT).unwrap()
+}
+
 /// A link, and the bare sockets at its other end.
 fn half() -> (TcpLink, [TcpStream; 2]) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let [(a, x), (b, y)] = LANES.map(|_| {
         (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0)
     });
-    (TcpLink::new([a, b]).unwrap(), [x, y])
+    (over([a, b]).0, [x, y])
 }
 
 fn pair() -> (TcpLink, TcpLink) {
     let (near, sockets) = half();
-    (near, TcpLink::new(sockets).unwrap())
+    (near, over(sockets).0)
 }
 
 link_tests!(pair());
@@ -60,4 +66,29 @@ fn padding_carries_no_old_bytes() {
     let mut wire = [0; 32];
     socket.read_exact(&mut wire).unwrap();
     assert_eq!(wire[16..], *b"\x03\0\0\0\0\0\0\0new\0\0\0\0\0");
+}
+
+#[test]
+fn a_lane_is_dead_only_while_missing_bytes_neither_come_nor_wait() {
+    for lane in LANES {
+        let (mut near, sockets) = half();
+        let (mut far, mut watch) = over(sockets);
+        assert!(socket2::SockRef::from(&far.sockets[lane as usize]).keepalive().unwrap());
+        let mut now = std::time::Instant::now();
+        let mut is_dead_later = |written| {
+            now += 2 * TIMEOUT;
+            watch.finds_dead(written, now)
+        };
+        assert!(!is_dead_later([0; 2]) && !is_dead_later([0; 2]));
+
+        assert!(send(&mut near, lane, b"waiting") && near.flush().is_ok());
+        until(|| near.is_flushed().then_some(()));
+        let written = LaneWatch::new(near.sockets.clone(), TIMEOUT).written();
+        assert!(!is_dead_later(written) && !is_dead_later(written));
+        receive_or_fail(&mut far, lane).unwrap();
+        assert!(!is_dead_later(written) && !is_dead_later(written));
+
+        let more = written.map(|bytes| 2 * bytes);
+        assert!(!is_dead_later(more) && is_dead_later(more));
+    }
 }

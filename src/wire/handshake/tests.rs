@@ -128,8 +128,25 @@ fn a_frame_is_read_to_its_end_and_no_further() {
 #[test]
 fn garbage_other_versions_and_long_frames_are_refused_early() {
     assert_eq!(Frame::parse(b"G"), Err(Failure::Garbage));
-    assert_eq!(Frame::parse(b"spinlane\x07\x00\xff\xff"), Err(Failure::Version(7)));
-    assert_eq!(Frame::parse(b"spinlane\x01\x00\x81\x00"), Err(Failure::Garbage));
+    assert_eq!(Frame::parse(b"spinlane\x07\x00\xff\xff"), Ok(Parsed::Needs(RELEASE_BYTES)));
+    let later = Failure::Version(Version { protocol: 7, release: [1, 2, 3] });
+    assert_eq!(Frame::parse(b"spinlane\x07\x00\xff\xff\x01\0\x02\0\x03\0"), Err(later));
+    for len in [5, 129] {
+        let header = [&MAGIC[..], &PROTOCOL.to_le_bytes(), &[len, 0]].concat();
+        assert_eq!(Frame::parse(&header), Err(Failure::Garbage));
+    }
+}
+
+#[test]
+fn releases_with_one_protocol_get_through() {
+    let from_another_release = |frame: &mut Frame| {
+        let mut bytes = frame.encode();
+        bytes[HEADER_BYTES..][..RELEASE_BYTES].fill(9);
+        let Ok(Parsed::Whole(read)) = Frame::parse(&bytes) else { panic!("it is refused") };
+        *frame = read;
+    };
+    let dialler = (secret("a"), Purpose::Control, "a b");
+    assert!(shake(dialler, &gate(secret("a")), from_another_release).is_ok());
 }
 
 proptest! {
@@ -138,7 +155,7 @@ proptest! {
     #[test]
     fn no_body_opens_a_session(body in prop::collection::vec(0..8u8, 0..80)) {
         let len = (body.len() as u16).to_le_bytes();
-        let bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &len, &body].concat();
+        let bytes = [&MAGIC[..], &PROTOCOL.to_le_bytes(), &len, &body].concat();
         if let Ok(Parsed::Whole(frame)) = Frame::parse(&bytes) {
             let mut listener = Listener::new([2; 32], String::new());
             let step = listener.receive(&frame, &gate(secret("a")), |_| None);
