@@ -19,8 +19,9 @@ use super::message::{Loan, LoanMessage, Message};
 use super::socket::Socket;
 use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::gpu::{Device, IpcExport};
+use crate::gpu::{Device, IpcExport, PinnedRecalls};
 use crate::memory::id::Id;
+use crate::memory::recall::PeerRecalls;
 use crate::memory::window::{Spot, Window};
 use crate::memory::{Place, Rights};
 use crate::sync::lock;
@@ -56,7 +57,7 @@ pub(super) struct Borrowed {
 struct Unmapped {
     /// Set once the lender waits to hear of it.
     order: Mutex<Option<(Arc<Desk>, Order)>>,
-    _leash: Arc<Leash>,
+    leash: Arc<Leash>,
 }
 
 impl Drop for Unmapped {
@@ -68,11 +69,15 @@ impl Drop for Unmapped {
 }
 
 /// Ends our side of the Unix socket when the last mapping has gone.
-struct Leash(Arc<Socket>);
+struct Leash {
+    socket: Arc<Socket>,
+    /// From the first mapping of GPU memory on.
+    pinned: Mutex<Option<PinnedRecalls>>,
+}
 
 impl Drop for Leash {
     fn drop(&mut self) {
-        self.0.hang_up(Shutdown::Write);
+        self.socket.hang_up(Shutdown::Write);
     }
 }
 
@@ -94,8 +99,11 @@ impl Drop for Returning {
 }
 
 impl Lending {
-    pub fn new(desk: Arc<Desk>, party: Arc<Party>, session: u64, channel: Channel) -> Self {
-        let leash = Arc::new(Leash(channel.socket.clone()));
+    pub fn new(desk: Arc<Desk>, party: Arc<Party>, session: u64, mut channel: Channel) -> Self {
+        if let Some(fd) = lock(&party.recalls_fd).take() {
+            channel.send_with(&Message::Loan(LoanMessage::Recalls), vec![fd.into()]);
+        }
+        let leash = Arc::new(Leash { socket: channel.socket.clone(), pinned: Mutex::new(None) });
         let (lent, holds, borrowed, put_off) = Default::default();
         Self { desk, party, session, channel, lent, holds, borrowed, put_off, leash }
     }
@@ -113,7 +121,8 @@ impl Lending {
             None => {}
         }
         self.lent.insert(region.index(), region);
-        let (loan, fds) = match self.desk.lendable(region) {
+        let lendable = self.desk.lendable(region).filter(|_| self.party.recalls.is_some());
+        let (loan, fds) = match lendable {
             Some(Lendable::Memfd(fd, len)) => (Loan::Memfd { len }, vec![fd]),
             Some(Lendable::Gpu(export, hold)) => {
                 self.holds.insert(region, hold);
@@ -144,6 +153,7 @@ impl Lending {
 
     pub fn receive(&mut self, message: LoanMessage) -> Result<(), Fault> {
         match message {
+            LoanMessage::Recalls => self.map_recalls()?,
             LoanMessage::Ask { region, grant } => {
                 let ledger = &self.party.ledger;
                 let may_read =
@@ -189,6 +199,20 @@ impl Lending {
         Ok(())
     }
 
+    fn map_recalls(&mut self) -> Result<(), Fault> {
+        let mapped = match self.channel.take_fds()? {
+            Some([fd]) => PeerRecalls::map(fd, self.party.terms.max_grants as usize),
+            None => Err(Error::new(ErrorKind::Limit, "borrow memory", NO_ROOM_FOR_FDS)),
+        };
+        match mapped {
+            Ok(table) => self.party.peer_recalls.set(Arc::new(table)).or(Err(Fault::Protocol))?,
+            Err(error) => {
+                tracing::warn!(peer = self.party.name, %error, "its memory takes the packed path")
+            }
+        }
+        Ok(())
+    }
+
     fn let_go(&mut self, region: Id) {
         if let Some(hold) = self.holds.remove(&region) {
             self.desk.release(hold);
@@ -220,11 +244,14 @@ impl Lending {
             return Ok(());
         }
         let (desk, leash, session) = (self.desk.clone(), self.leash.clone(), self.session);
+        let recalls = self.party.peer_recalls.get().cloned();
         self.desk.mappers.add(move || {
-            let unmapped = Arc::new(Unmapped { order: Mutex::new(None), _leash: leash });
-            let mapped = match (loan, fd) {
-                (Loan::Memfd { len }, Some(fd)) => map_host(fd, len),
-                (Loan::Gpu(export), _) => map_gpu(&desk, &export, &unmapped),
+            let unmapped = Arc::new(Unmapped { order: Mutex::new(None), leash });
+            let mapped = match (loan, fd, recalls) {
+                (Loan::Memfd { len }, Some(fd), Some(_)) => map_host(fd, len),
+                (Loan::Gpu(export), _, Some(recalls)) => {
+                    map_gpu(&desk, &export, &recalls, &unmapped)
+                }
                 _ => Err(Error::new(ErrorKind::Unsupported, "map a region", "it is not lent")),
             };
             let outcome = mapped.map(|(start, len, mapping)| {
@@ -311,13 +338,21 @@ fn map_host(fd: OwnedFd, len: u64) -> Result<Mapped> {
 }
 
 /// Maps it for a GPU that the engine already uses, if it can: another would cost a CUDA context.
-fn map_gpu(desk: &Desk, export: &IpcExport, unmapped: &Arc<Unmapped>) -> Result<Mapped> {
+fn map_gpu(
+    desk: &Desk,
+    export: &IpcExport,
+    recalls: &Arc<PeerRecalls>,
+    unmapped: &Arc<Unmapped>,
+) -> Result<Mapped> {
     let mut devices = desk.gpus().into_iter().map(Device::open).collect::<Result<Vec<_>>>()?;
     devices.sort_by_key(|device| device.uuid() != export.uuid);
     let device = match devices.into_iter().next() {
         Some(device) => device,
         None => Device::by_uuid(export.uuid)?,
     };
+    if let pinned @ None = &mut *lock(&unmapped.leash.pinned) {
+        *pinned = Some(device.pin_recalls(recalls)?);
+    }
     let mut imported = device.import_ipc(export)?;
     imported.keep_until_closed(unmapped.clone());
     desk.use_gpu(&device)?;

@@ -102,6 +102,8 @@ pub(super) enum RailMessage {
 /// Regions and grants are named by their owner's ids.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum LoanMessage {
+    /// Each side's first, with the descriptor of its table of recalls.
+    Recalls,
     Ask {
         region: Id,
         grant: Id,

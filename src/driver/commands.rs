@@ -196,7 +196,7 @@ impl Driver {
     /// Shuts every link. It relies on little, so that it works after a panic too.
     pub fn halt(&mut self) {
         let rails = self.cells.iter_mut().flatten().filter_map(|cell| cell.rail.as_mut());
-        rails.for_each(|rail| rail.link().shut());
+        rails.for_each(|rail| rail.halt());
     }
 
     /// After `halt`: whether no NIC and no GPU touches memory for this driver any more.

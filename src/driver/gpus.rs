@@ -144,17 +144,15 @@ impl Gpus {
         &mut self,
         gpu: u32,
         batch: Batch<'_>,
-        from: u64,
+        from: Side,
         to: u64,
     ) -> Attempt<Launch> {
         if self.ready(gpu, batch.index().len())?.is_none() {
             return Ok(None);
         }
         // SAFETY: There is room, and the caller vouches for the pieces.
-        self.launch(gpu, |copier| unsafe {
-            copier.copy_unordered(batch, Side::Placed(from), Side::Placed(to))
-        })
-        .map(Some)
+        self.launch(gpu, |copier| unsafe { copier.copy_unordered(batch, from, Side::Placed(to)) })
+            .map(Some)
     }
 
     /// Packs pieces into a staging slot, which the caller gives to [`release`](Self::release). It

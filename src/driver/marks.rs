@@ -16,6 +16,12 @@ pub(crate) enum Defect {
     EarlyResend,
     /// No fence follows a transfer's stripes.
     NoFence,
+    /// Only a write that is announced gets a fence.
+    HastySuccess,
+    /// A borrower stores what it has loaded without looking for a recall.
+    NoRecall,
+    /// A failover counts as progress.
+    EndlessFailover,
     /// A new carrier sends nothing again.
     NoReplay,
 }

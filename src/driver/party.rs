@@ -1,7 +1,8 @@
 //! What every thread knows of one peer.
 
 use std::ops::RangeInclusive;
-use std::sync::{Arc, OnceLock, Weak};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::counters::PeerCounters;
 use super::hub::Hub;
@@ -9,6 +10,7 @@ use crate::config::{Settings, Transport};
 use crate::error::Fault;
 use crate::memory::id::{Id, MAX_ENTRIES};
 use crate::memory::ledger::Ledger;
+use crate::memory::recall::{PeerRecalls, Recalls};
 use crate::memory::region::EngineId;
 use crate::memory::window::Windows;
 use crate::sync::words::Words;
@@ -93,6 +95,12 @@ pub(crate) struct Party {
     /// On shm, written by the control thread: its regions by its ids, each as mapped here with
     /// `READ`, or `Window::REFUSED`. A GPU window's place is a GPU whose kernels reach it.
     pub borrowed: Windows,
+    /// On shm: how we take back what it copies from. Without this nothing is lent to it.
+    pub recalls: Option<Arc<Recalls>>,
+    /// Until the control thread has sent it to the peer.
+    pub recalls_fd: Mutex<Option<OwnedFd>>,
+    /// How it takes back what we copy from. Without this nothing is borrowed.
+    pub peer_recalls: OnceLock<Arc<PeerRecalls>>,
     pub counters: PeerCounters,
 }
 
@@ -100,11 +108,20 @@ impl Party {
     pub fn new(hub: &Arc<Hub>, introduction: Introduction) -> Self {
         let Introduction { id, home, transport, instances, connection, terms, name } = introduction;
         let only_on = |wanted, entries: usize| if transport == wanted { entries } else { 0 };
+        let recalls = (transport == Transport::Shm).then(|| Recalls::new(hub.settings.max_grants));
+        let recalls = recalls.transpose().unwrap_or_else(|error| {
+            tracing::warn!(peer = name, %error, "all our memory takes the packed path to this peer");
+            None
+        });
+        let (recalls, fd) = recalls.map(|(table, fd)| (Arc::new(table), fd)).unzip();
         Self {
             engine: hub.id,
             hub: Arc::downgrade(hub),
             lost: OnceLock::new(),
-            ledger: Ledger::new(hub.settings.max_grants),
+            ledger: Ledger::new(hub.settings.max_grants, recalls.clone()),
+            recalls,
+            recalls_fd: Mutex::new(fd),
+            peer_recalls: OnceLock::new(),
             revoked: Words::new(only_on(Transport::Verbs, terms.max_grants as usize)),
             lent: Windows::new(only_on(Transport::Shm, hub.settings.max_regions)),
             borrowed: Windows::new(only_on(Transport::Shm, terms.max_regions as usize)),

@@ -175,8 +175,6 @@ pub(crate) struct Transfer {
     pub trailer: Option<(u64, u16)>,
     /// A bit per [`Path`].
     pub forbidden: u8,
-    /// Success means that the target's CPU and GPU can see the bytes.
-    pub visible: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -8,6 +8,7 @@ use super::copier::{Copier, MAX_INDEX_BYTES, Stage, Ticket};
 use super::stages::{STAGING_BYTES, Stages};
 use crate::error::{Fault, Result};
 use crate::memory::batch::{Batch, Piece, Side};
+use crate::memory::recall::Recall;
 use crate::memory::span::Span;
 use crate::reduce::{self, Element, Reduce};
 use crate::sys::copy::LINE_BYTES;
@@ -17,7 +18,7 @@ const MAX_LAUNCHES: usize = 4;
 
 /// Pieces hold addresses here, not offsets.
 enum Work {
-    Copy(Vec<Piece>),
+    Copy(Vec<Piece>, Option<Recall>),
     Reduce((Reduce, Element), Piece),
 }
 
@@ -105,7 +106,7 @@ impl Copier for FakeCopier {
             packed += piece.len;
             Piece { source, destination, len: piece.len }
         });
-        self.launch(Work::Copy(pieces.collect()), batch.index().len())
+        self.launch(Work::Copy(pieces.collect(), source.recall()), batch.index().len())
     }
 
     unsafe fn reduce(
@@ -129,7 +130,9 @@ impl Copier for FakeCopier {
             return Err(*self.fault.insert(Self::FAULT));
         }
         match self.pending.pop_front() {
-            Some(Work::Copy(pieces)) => {
+            // SAFETY: The caller of `copy` keeps the table mapped until now.
+            Some(Work::Copy(_, Some(recall))) if unsafe { recall.has_come() } => {}
+            Some(Work::Copy(pieces, _)) => {
                 for Piece { source, destination, len } in pieces {
                     // SAFETY: The caller of `copy` keeps the pieces valid until now.
                     unsafe { (destination as *mut u8).copy_from(source as _, len as usize) };

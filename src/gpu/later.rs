@@ -29,11 +29,15 @@ pub(super) fn retry(chore: impl FnMut() -> bool + Send + 'static) {
 
 /// Makes a call that frees memory and waits for every stream: now, or once no latch holds one.
 pub(super) fn free(context: &'static Context, call: impl Fn(&Current) + Send + 'static) {
-    // With no context, as in a forked child, there is nothing of ours to free.
-    let attempt = move || context.enter().map_or(true, |cuda| words::unless_held(|| call(&cuda)));
-    if !attempt() {
-        retry(attempt);
+    if !try_free(context, &call) {
+        retry(move || try_free(context, &call));
     }
+}
+
+/// One attempt at [`free`], which says whether it is done.
+pub(super) fn try_free(context: &Context, call: impl Fn(&Current)) -> bool {
+    // With no context, as in a forked child, there is nothing of ours to free.
+    context.enter().map_or(true, |cuda| words::unless_held(|| call(&cuda)))
 }
 
 fn run() {

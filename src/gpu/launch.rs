@@ -4,6 +4,7 @@
 
 use super::copier::MAX_INDEX_BYTES;
 use crate::memory::batch::{Batch, Grid, Piece, Side, copy_pairs};
+use crate::memory::recall::Recall;
 use crate::memory::span::Span;
 use crate::reduce::{Element, Reduce};
 use crate::sys::cuda::{Code, Context, Current, Kernel, Pointer, PointerKind, RawStream};
@@ -21,6 +22,9 @@ const MAX_TASK_UNITS: u64 = 8192;
 const MAX_FULL_TASKS: u64 = 4096;
 /// So few pairs travel as parameters, which saves the kernel a trip over the bus.
 const FEW_PAIRS: usize = 64;
+
+/// The size of what the blocks of one launch share.
+pub(super) const COUNTS_BYTES: u64 = 8;
 
 #[derive(Debug)]
 pub(super) struct Kernels {
@@ -54,8 +58,8 @@ impl Kernels {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Report {
-    /// A zeroed `u32` in device memory that no other running launch uses.
-    pub blocks_done: u64,
+    /// [`COUNTS_BYTES`] of zeroed device memory that no other running launch uses.
+    pub counts: u64,
     /// A `u64` in pinned host memory, which receives the ticket.
     pub word: u64,
     pub ticket: u64,
@@ -71,6 +75,7 @@ struct Layout {
 #[repr(C)]
 struct Pages {
     report: Report,
+    recall: Recall,
     source: Layout,
     destination: Layout,
     pairs: u64,
@@ -101,6 +106,7 @@ struct Task {
 #[repr(C)]
 struct Ranges {
     report: Report,
+    recall: Recall,
     ranges: u64,
     tasks: u64,
     task_count: u64,
@@ -151,7 +157,8 @@ impl Launch<'_> {
     ///
     /// The index is no larger than [`MAX_INDEX_BYTES`]. `table` is pinned, aligned to a line and
     /// has room for [`table_bytes_of`] it. Page pairs may be there already. The table and the
-    /// pieces stay valid until the kernel has finished, and the GPU can reach them.
+    /// pieces stay valid until the kernel has finished, and the GPU can reach them. So does the
+    /// table of a lent source, whose launch must report.
     pub unsafe fn copy(
         self,
         batch: Batch<'_>,
@@ -180,7 +187,9 @@ impl Launch<'_> {
         table: u64,
     ) -> Result<usize, Code> {
         let layout = |side, offset, stride| match side {
-            Side::Placed(address) => Layout { address: address + offset, stride, is_packed: 0 },
+            Side::Placed(address) | Side::Lent(address, _) => {
+                Layout { address: address + offset, stride, is_packed: 0 }
+            }
             Side::Packed(address) => Layout { address, stride: grid.len, is_packed: 1 },
         };
         let source = layout(sides[0], grid.source, grid.source_stride);
@@ -207,6 +216,7 @@ impl Launch<'_> {
         }
         let pages = Pages {
             report: self.report,
+            recall: sides[0].recall().unwrap_or(Recall::NEVER),
             source,
             destination,
             pairs: if used == 0 { 0 } else { table },
@@ -253,8 +263,13 @@ impl Launch<'_> {
             unsafe { (tasks as *mut Task).add(task_count).write(task) };
             task_count += 1;
         }
-        let list =
-            Ranges { report: self.report, ranges: table, tasks, task_count: task_count as u64 };
+        let list = Ranges {
+            report: self.report,
+            recall: sides[0].recall().unwrap_or(Recall::NEVER),
+            ranges: table,
+            tasks,
+            task_count: task_count as u64,
+        };
         let is_aligned = low_bits % UNIT_BYTES == 0;
         let kernel = self.kernels.ranges[usize::from(is_aligned)];
         // SAFETY: The table is complete, and the caller vouches for the pieces.
@@ -337,16 +352,6 @@ impl Launch<'_> {
         let is_early = self.may_overlap && can_overlap;
         // SAFETY: The caller's promise is passed on, and a copy that reports waits before it does.
         unsafe { self.cuda.launch_early_if(is_early, self.stream, kernel, size, argument) }
-    }
-}
-
-impl Side {
-    /// The address of a piece that has this offset, and `packed` bytes of pieces before it.
-    pub(crate) fn address(self, offset: u64, packed: u64) -> u64 {
-        match self {
-            Self::Placed(address) => address + offset,
-            Self::Packed(address) => address + packed,
-        }
     }
 }
 

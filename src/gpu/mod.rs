@@ -31,6 +31,6 @@ mod words;
 pub(crate) use device::Device;
 pub use latch::Latch;
 pub(crate) use locate::{locate, starts_allocation};
-pub(crate) use share::IpcExport;
+pub(crate) use share::{IpcExport, PinnedRecalls};
 pub use stream::{Event, Stream};
 pub use trigger::Trigger;

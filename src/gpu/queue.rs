@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::copier::{Copier, MAX_INDEX_BYTES, Stage, Ticket};
 use super::device::Device;
-use super::launch::{Launch, Report, table_bytes};
+use super::launch::{COUNTS_BYTES, Launch, Report, table_bytes};
 use super::stages::{STAGING_BYTES, Stages};
 use crate::error::Fault;
 use crate::memory::batch::{Batch, Side};
@@ -29,8 +29,8 @@ pub(super) struct Resources {
     stream: RawStream,
     /// The staging slots, the ring, and the word that kernels report to.
     pinned: u64,
-    /// A counter for each launch in flight.
-    blocks_done: u64,
+    /// The counters of each launch in flight.
+    counts: u64,
 }
 
 impl Resources {
@@ -72,7 +72,7 @@ impl Queue {
             Some(spare) => spare,
             None => Resources {
                 pinned: cuda.allocate_pinned(STAGING_BYTES + RING_BYTES as usize + LINE_BYTES)?,
-                blocks_done: device.context.allocate(MAX_LAUNCHES as usize * size_of::<u32>())?,
+                counts: device.context.allocate((MAX_LAUNCHES * COUNTS_BYTES) as usize)?,
                 stream: cuda.create_urgent_stream()?,
             },
         };
@@ -130,10 +130,10 @@ impl Queue {
         make: impl FnOnce(Launch<'_>) -> Result<usize, Code>,
     ) -> Result<Ticket, Fault> {
         self.fault.map_or(Ok(()), Err)?;
-        let Resources { stream, blocks_done, .. } = self.resources;
+        let Resources { stream, counts, .. } = self.resources;
         let ticket = self.launched + 1;
-        let blocks_done = blocks_done + ticket % MAX_LAUNCHES * size_of::<u32>() as u64;
-        let report = Report { blocks_done, word: self.resources.word().as_ptr() as u64, ticket };
+        let counts = counts + ticket % MAX_LAUNCHES * COUNTS_BYTES;
+        let report = Report { counts, word: self.resources.word().as_ptr() as u64, ticket };
         let kernels = &self.device.kernels;
         let used = self.device.context.enter().and_then(|cuda| {
             make(Launch { cuda: &cuda, kernels, stream, report, may_overlap: false })

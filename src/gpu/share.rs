@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::device::Device;
 use super::{later, locate};
 use crate::error::{Error, ErrorKind, Result, Size};
+use crate::memory::recall::PeerRecalls;
 use crate::sys::cuda::{self, Code, Context, IpcHandle, Pointer, PointerKind, Uuid};
 
 /// A range of GPU memory as another process on this host opens it. The handle gives that process
@@ -33,6 +34,13 @@ pub(crate) struct Imported {
     offset: u64,
     /// Dropped once the handle is really closed, which may be later than this is.
     afterwards: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+/// A lender's table of recalls, which kernels can read while this lives. Any thread may drop it.
+#[derive(Debug)]
+pub(crate) struct PinnedRecalls {
+    context: &'static Context,
+    table: Arc<PeerRecalls>,
 }
 
 /// Whole host pages of GPU memory, for a NIC to register.
@@ -81,6 +89,21 @@ impl Device {
             return Err(Error::new(ErrorKind::BadDescriptor, &action, cause));
         }
         Ok(imported)
+    }
+
+    /// Shows a table to the kernels of every GPU, at the address at which the CPU sees it.
+    pub fn pin_recalls(&self, table: &Arc<PeerRecalls>) -> Result<PinnedRecalls> {
+        let action = "pin the table with which a peer takes its memory back";
+        let failed = |code: Code| code.error(action);
+        let ((address, len), cuda) = (table.range(), self.context.enter().map_err(failed)?);
+        let len = len.next_multiple_of(cuda::host_page_bytes() as usize);
+        // SAFETY: A mapping has whole pages, and the result keeps this one until it is unpinned.
+        unsafe { cuda.pin_to_read(address, len) }.map_err(failed)?;
+        let pinned = PinnedRecalls { context: self.context, table: table.clone() };
+        if cuda.mapped_address(address).map_err(failed)? != address {
+            return Err(Error::new(ErrorKind::Unsupported, action, "the GPU sees it elsewhere"));
+        }
+        Ok(pinned)
     }
 
     /// Why a NIC that reached this memory could move wrong bytes, if it could.
@@ -141,6 +164,16 @@ impl Drop for Imported {
             let _kept = &afterwards;
             // SAFETY: This value owns one opening of the handle.
             unsafe { cuda.close_ipc(opened) }
+        });
+    }
+}
+
+impl Drop for PinnedRecalls {
+    fn drop(&mut self) {
+        let (context, table) = (self.context, self.table.clone());
+        // SAFETY: Kernels read it only while this value lives.
+        later::retry(move || {
+            later::try_free(context, |cuda| unsafe { cuda.unpin(table.range().0) })
         });
     }
 }

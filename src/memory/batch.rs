@@ -5,6 +5,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::recall::Recall;
 use super::span::Span;
 use crate::sys::copy::{LINE_BYTES, stream_pairs, with_wide_vectors};
 
@@ -205,6 +206,27 @@ pub(crate) enum Side {
     Placed(u64),
     /// The pieces lie back to back from this address, with no padding.
     Packed(u64),
+    /// A placed source that a peer lends. Nothing that is loaded after its recall is stored.
+    Lent(u64, Recall),
+}
+
+impl Side {
+    /// The address of a piece that has this offset, and `packed` bytes of pieces before it.
+    #[inline(always)]
+    pub fn address(self, offset: u64, packed: u64) -> u64 {
+        match self {
+            Self::Placed(address) | Self::Lent(address, _) => address.wrapping_add(offset),
+            Self::Packed(address) => address.wrapping_add(packed),
+        }
+    }
+
+    #[inline(always)]
+    pub fn recall(self) -> Option<Recall> {
+        match self {
+            Self::Lent(_, recall) => Some(recall),
+            _ => None,
+        }
+    }
 }
 
 #[cfg(test)]

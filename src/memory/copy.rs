@@ -8,7 +8,7 @@
 
 use super::batch::{Batch, Piece, Side};
 use crate::sys::copy::{
-    LINE_BYTES, copy_shared, end_streaming, prefetch, prefetch_to_write, stream_lines,
+    LINE_BYTES, copy_if, end_streaming, prefetch, prefetch_to_write, stream_lines,
 };
 
 /// How many pieces ahead memory is asked for.
@@ -31,6 +31,7 @@ const STREAMED_BYTES: usize = 2 * LINE_BYTES;
 ///
 /// Every piece is readable on the source's side and writable on the destination's. Another
 /// process may be writing the source: each byte copied is then one that it held at some time.
+/// The table of a lent source is mapped.
 pub(crate) unsafe fn copy_batch(
     batch: Batch<'_>,
     source: Side,
@@ -63,13 +64,13 @@ unsafe fn copy_pieces<T>(
 ) {
     let ask_for = |entry: &T| {
         let Piece { source: from, destination: to, len } = piece(entry);
-        if let Side::Placed(address) = source {
+        if let Side::Placed(address) | Side::Lent(address, _) = source {
             ask_for_start(address.wrapping_add(from), len);
         }
         match destination {
             Side::Placed(address) if streaming => ask_for_edges(address.wrapping_add(to), len),
             Side::Placed(address) => ask_for_start(address.wrapping_add(to), len),
-            Side::Packed(_) => {}
+            _ => {}
         }
     };
     index.iter().take(AHEAD_PIECES).skip(1).for_each(ask_for);
@@ -77,23 +78,25 @@ unsafe fn copy_pieces<T>(
     let mut runs = index.iter().enumerate().map(|(number, entry)| {
         index.get(number + AHEAD_PIECES).inspect(|entry| ask_for(entry));
         let Piece { source: from, destination: to, len } = piece(entry);
-        let (from, to) = (locate(source, from, packed), locate(destination, to, packed));
+        let (from, to) = (source.address(from, packed) as _, destination.address(to, packed) as _);
         packed += len;
         Run { from, to, len: len as usize }
     });
     // SAFETY: The caller vouches for the runs, and streaming ends before this returns.
     unsafe {
+        let may_store = source.recall().map(|recall| move || !recall.has_come());
         if !streaming {
-            return runs.for_each(|run| run.copy());
+            return runs.for_each(|run| run.copy(may_store));
         }
         while let Some(first) = runs.next() {
-            let first = first.trim();
-            let second = runs.next().map_or(Run { len: 0, ..first }, |run| run.trim());
+            let first = first.trim(may_store);
+            let second = runs.next().map_or(Run { len: 0, ..first }, |run| run.trim(may_store));
             let both = first.len.min(second.len);
-            stream_lines([(first.from, first.to), (second.from, second.to)], both / LINE_BYTES);
+            let pairs = [(first.from, first.to), (second.from, second.to)];
+            stream_lines(pairs, both / LINE_BYTES, may_store);
             let rest = if first.len > both { first } else { second }.skip(both);
             if rest.len > 0 {
-                stream_lines([(rest.from, rest.to)], rest.len / LINE_BYTES);
+                stream_lines([(rest.from, rest.to)], rest.len / LINE_BYTES, may_store);
             }
         }
     }
@@ -119,14 +122,6 @@ fn ask_for_edges(address: u64, len: u64) {
     }
 }
 
-#[inline(always)]
-fn locate(side: Side, placed: u64, packed: u64) -> *mut u8 {
-    match side {
-        Side::Placed(address) => address.wrapping_add(placed) as *mut u8,
-        Side::Packed(address) => address.wrapping_add(packed) as *mut u8,
-    }
-}
-
 /// A piece, as addresses.
 #[derive(Clone, Copy)]
 struct Run {
@@ -149,9 +144,9 @@ impl Run {
     ///
     /// The run is readable at `from` and writable at `to`.
     #[inline(always)]
-    unsafe fn copy(self) {
+    unsafe fn copy(self, may_store: Option<impl Fn() -> bool>) {
         // SAFETY: The caller vouches for it.
-        unsafe { copy_shared(self.from, self.to, self.len) };
+        unsafe { copy_if(self.from, self.to, self.len, may_store) };
     }
 
     /// Copies what is not to be streamed, and returns the whole destination lines that are.
@@ -160,7 +155,7 @@ impl Run {
     ///
     /// As for `copy`.
     #[inline(always)]
-    unsafe fn trim(self) -> Self {
+    unsafe fn trim(self, may_store: Option<impl Fn() -> bool + Copy>) -> Self {
         let head = match self.len < STREAMED_BYTES {
             true => self.len,
             false => self.to.addr().wrapping_neg() % LINE_BYTES,
@@ -169,8 +164,8 @@ impl Run {
         if lines.len < self.len {
             // SAFETY: Both are parts of this run.
             unsafe {
-                Self { len: head, ..self }.copy();
-                self.skip(head + lines.len).copy();
+                Self { len: head, ..self }.copy(may_store);
+                self.skip(head + lines.len).copy(may_store);
             }
         }
         lines
@@ -187,7 +182,8 @@ mod tests {
         let reach = batch.pieces().map(|piece| piece.source.max(piece.destination) + piece.len);
         let mut source = vec![0; reach.max().unwrap().max(batch.bytes()) as usize + 200];
         random.fill(&mut source);
-        for case in 0..8 {
+        let (_, recalls) = crate::memory::recall::tests::table();
+        for case in 0..16 {
             let (packed_source, packed_destination) = (case & 1 != 0, case & 2 != 0);
             let mut got = vec![0xa5; source.len()];
             let aligned = got.as_ptr().align_offset(LINE_BYTES);
@@ -204,7 +200,10 @@ mod tests {
             let side = |packed, address| {
                 if packed { Side::Packed(address) } else { Side::Placed(address) }
             };
-            let from = side(packed_source, source[from..].as_ptr() as u64);
+            let from = match side(packed_source, source[from..].as_ptr() as u64) {
+                Side::Placed(address) if case & 8 != 0 => Side::Lent(address, recalls.of_stripe(0)),
+                own => own,
+            };
             let to = side(packed_destination, got[to..].as_mut_ptr() as u64);
             // SAFETY: The copy of slices has checked the same bounds.
             unsafe { copy_batch(batch, from, to, case & 4 != 0) };

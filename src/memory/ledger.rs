@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::id::{Id, Ids};
+use super::recall::Recalls;
 use super::region::Memory;
 use super::window::{Window, Windows};
 use crate::error::{Error, ErrorKind, Fault, Result};
@@ -18,6 +19,8 @@ use crate::sync::words::Words;
 #[derive(Debug)]
 pub(crate) struct Ledger {
     live: Windows,
+    /// Where a peer on this host, which copies for itself, sees that a grant has ended.
+    recalls: Option<Arc<Recalls>>,
     /// Per index, the last id that was revoked.
     revoked: Words,
     /// Per index, the last id whose revocation somebody has waited for.
@@ -42,9 +45,10 @@ struct Book {
 }
 
 impl Ledger {
-    pub fn new(limit: usize) -> Self {
+    pub fn new(limit: usize, recalls: Option<Arc<Recalls>>) -> Self {
         Self {
             live: Windows::new(limit),
+            recalls,
             revoked: Words::new(limit),
             urgent: Words::new(limit),
             quiet: Words::new(limit),
@@ -97,11 +101,18 @@ impl Ledger {
     /// Starts a revocation. If that was news, the caller wakes the peer's home driver.
     #[must_use]
     pub fn revoke(&self, id: Id) -> bool {
-        let was_live = self.live.close(id);
+        let was_live = self.end(id);
         if was_live {
             self.revoked.raise(id.index(), id.0);
             self.revoking.push(id.index());
         }
+        was_live
+    }
+
+    /// Stops whatever has not yet begun under a grant, and says whether it was live.
+    fn end(&self, id: Id) -> bool {
+        let was_live = self.live.close(id);
+        self.recalls.iter().for_each(|recalls| recalls.recall_grant(id));
         was_live
     }
 
@@ -194,7 +205,7 @@ impl Ledger {
         book.closed = true;
         let mut last_holds = Vec::new();
         for (id, memory) in book.entries.iter_mut().filter_map(Option::take) {
-            self.live.close(id);
+            self.end(id);
             self.quiet.raise(id.index(), id.0);
             last_holds.extend(self.let_go(memory));
         }

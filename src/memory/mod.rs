@@ -7,6 +7,7 @@ pub(crate) mod id;
 pub(crate) mod ledger;
 pub(crate) mod plan;
 pub(crate) mod pool;
+pub(crate) mod recall;
 pub(crate) mod region;
 mod rights;
 pub(crate) mod segments;

@@ -20,28 +20,18 @@ struct Spec<'a> {
     signal: Option<u32>,
     trailer: Option<&'a [u8]>,
     forbidden: u8,
-    visible: bool,
 }
 
 impl<'a> Spec<'a> {
     #[inline]
     fn new(direction: Direction, remote: &'a Remote, plan: Option<&'a Plan>) -> Self {
-        Self {
-            direction,
-            remote,
-            offset: 0,
-            plan,
-            signal: None,
-            trailer: None,
-            forbidden: 0,
-            visible: false,
-        }
+        Self { direction, remote, offset: 0, plan, signal: None, trailer: None, forbidden: 0 }
     }
 
     /// The transfer, good for as long as `local` and what this borrows are held.
     #[inline(always)]
     fn check(&self, engine: EngineId, local: &LocalMemory<'_>) -> Result<Transfer, Rejection> {
-        let Self { direction, remote, offset, plan, signal, trailer, forbidden, visible } = *self;
+        let Self { direction, remote, offset, plan, signal, trailer, forbidden } = *self;
         if remote.engine != engine {
             return Err(Rejection::ForeignHandle);
         }
@@ -77,7 +67,7 @@ impl<'a> Spec<'a> {
         let route =
             Route { direction, local, local_offset, remote: descriptor, remote_offset: offset };
         let bytes = reach.map_or(len, |reach| reach.bytes);
-        Ok(Transfer { route, shape, bytes, signal, trailer: None, forbidden, visible })
+        Ok(Transfer { route, shape, bytes, signal, trailer: None, forbidden })
     }
 
     /// Starts what `check` made of this and `local`, in a slot that has been claimed.
@@ -163,7 +153,8 @@ macro_rules! transfer_options {
     };
 }
 
-/// Writes local memory to a peer. Success means that the bytes have reached it.
+/// Writes local memory to a peer. Success means that the bytes have taken effect: the peer's CPU,
+/// the GPU work that it launches and every later operation see them.
 ///
 /// After a failure the destination is unspecified, and bytes may still land in it until the peer
 /// [revokes](crate::Revoke) the grant.
@@ -193,12 +184,8 @@ impl<'a> Write<'a> {
         Self { local: from.into(), spec, options: Options::default() }
     }
 
-    /// Succeeds only once the peer's CPU, and GPU work that it launches, can see the bytes.
-    ///
-    /// Use it to announce the arrival by other means than a signal or a trailing message. It costs
-    /// a round trip on verbs, and nothing elsewhere.
-    pub fn visible(mut self) -> Self {
-        self.spec.visible = true;
+    /// Changes nothing: every write succeeds only once its bytes are visible.
+    pub fn visible(self) -> Self {
         self
     }
 

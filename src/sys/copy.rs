@@ -153,24 +153,87 @@ pub(crate) unsafe fn store_shared_avx(from: *const u8, to: *mut u8) {
     }
 }
 
+/// As [`copy_shared`]. With `may_store`, it loads a few bytes at a time, and stores those only if
+/// that holds afterwards.
+///
+/// # Safety
+///
+/// As for [`copy_shared`].
+#[inline(always)]
+pub(crate) unsafe fn copy_if(
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+    may_store: Option<impl Fn() -> bool>,
+) {
+    const STEP_BYTES: usize = 1024;
+
+    // SAFETY: The caller vouches for both ranges, and no step leaves them or the buffer.
+    unsafe {
+        let Some(may_store) = may_store else { return copy_shared(from, to, len) };
+        #[cfg(target_arch = "x86_64")]
+        if len >= 2 * LINE_BYTES && is_x86_feature_detected!("avx") {
+            return copy_if_avx(from, to, len, may_store);
+        }
+        let mut loaded = std::mem::MaybeUninit::<[u8; STEP_BYTES]>::uninit();
+        for at in (0..len).step_by(STEP_BYTES) {
+            let len = STEP_BYTES.min(len - at);
+            copy_shared(from.add(at), loaded.as_mut_ptr().cast(), len);
+            if may_store() {
+                copy_shared(loaded.as_ptr().cast(), to.add(at), len);
+            }
+        }
+    }
+}
+
+/// Two lines at a time, in registers. The last step may overlap the one before it.
+///
+/// # Safety
+///
+/// As for [`copy_shared`], for two lines or more.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_if_avx(from: *const u8, to: *mut u8, len: usize, may_store: impl Fn() -> bool) {
+    let mut loaded = [[0; VECTOR_BYTES]; 2 * LINE_BYTES / VECTOR_BYTES];
+    for at in (0..len).step_by(2 * LINE_BYTES).map(|at| at.min(len - 2 * LINE_BYTES)) {
+        // SAFETY: The caller vouches for both ranges, and two lines from `at` lie inside them.
+        unsafe {
+            for (number, vector) in loaded.iter_mut().enumerate() {
+                load_shared_avx(from.add(at + number * VECTOR_BYTES), vector.as_mut_ptr());
+            }
+            if !may_store() {
+                return;
+            }
+            for (number, vector) in loaded.iter().enumerate() {
+                store_shared_avx(vector.as_ptr(), to.add(at + number * VECTOR_BYTES));
+            }
+        }
+    }
+}
+
 /// Copies `lines` lines for each pair of source and destination, past the caches, so that the
 /// destination is not read first. The pairs take turns, and so wait for memory together.
+/// `may_store` is that of [`copy_if`].
 ///
 /// # Safety
 ///
 /// The lines are readable at each source, and writable and aligned at each destination. This
 /// thread calls [`end_streaming`] before it lets anything else at the destinations.
 #[inline(always)]
-pub(crate) unsafe fn stream_lines<const N: usize>(pairs: [(*const u8, *mut u8); N], lines: usize) {
+pub(crate) unsafe fn stream_lines<const N: usize>(
+    pairs: [(*const u8, *mut u8); N],
+    lines: usize,
+    may_store: Option<impl Fn() -> bool + Copy>,
+) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
         // SAFETY: The CPU has the feature, and the caller vouches for the rest.
-        return unsafe { stream_lines_avx(pairs, lines) };
+        return unsafe { stream_lines_avx(pairs, lines, may_store) };
     }
     // Arm cores notice a run of whole lines by themselves.
     for (source, destination) in pairs {
         // SAFETY: The caller vouches for the bounds.
-        unsafe { copy_shared(source, destination, lines * LINE_BYTES) };
+        unsafe { copy_if(source, destination, lines * LINE_BYTES, may_store) };
     }
 }
 
@@ -179,7 +242,11 @@ pub(crate) unsafe fn stream_lines<const N: usize>(pairs: [(*const u8, *mut u8); 
 /// As for [`stream_lines`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-unsafe fn stream_lines_avx<const N: usize>(pairs: [(*const u8, *mut u8); N], lines: usize) {
+unsafe fn stream_lines_avx<const N: usize>(
+    pairs: [(*const u8, *mut u8); N],
+    lines: usize,
+    may_store: Option<impl Fn() -> bool + Copy>,
+) {
     use std::arch::x86_64::{__m256i, _mm256_stream_si256};
 
     for offset in (0..lines).map(|line| line * LINE_BYTES) {
@@ -200,7 +267,11 @@ unsafe fn stream_lines_avx<const N: usize>(pairs: [(*const u8, *mut u8); N], lin
                 );
                 [low, high]
             };
-            for ((_, destination), [low, high]) in pairs.into_iter().zip(pairs.map(load)) {
+            let loaded = pairs.map(load);
+            if may_store.is_some_and(|may_store| !may_store()) {
+                return;
+            }
+            for ((_, destination), [low, high]) in pairs.into_iter().zip(loaded) {
                 _mm256_stream_si256(destination.add(offset).cast(), low);
                 _mm256_stream_si256(destination.add(offset + LINE_BYTES / 2).cast(), high);
             }

@@ -249,11 +249,9 @@ impl Copier for Watched {
     unsafe fn copy(&mut self, batch: Batch<'_>, from: Side, to: Side) -> Result<Ticket, Fault> {
         // SAFETY: The caller's promise.
         let ticket = unsafe { self.copier.copy(batch, from, to) }?;
-        let at = |side, offset| match side {
-            Side::Placed(address) => address + offset,
-            Side::Packed(address) => address,
-        };
-        let pieces = batch.pieces().map(|p| [at(from, p.source), at(to, p.destination), p.len]);
+        let pieces = batch
+            .pieces()
+            .map(|p| [from.address(p.source, 0), to.address(p.destination, 0), p.len]);
         Ok(self.launched(ticket, pieces.collect()))
     }
 

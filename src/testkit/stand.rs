@@ -8,12 +8,14 @@ use crate::driver::Driver;
 use crate::driver::hub::Hub;
 use crate::driver::party::{Introduction, Party, Terms};
 use crate::memory::id::Ids;
+use crate::memory::recall::PeerRecalls;
 use crate::memory::region::{Keeper, Keys, Memory};
 use crate::memory::window::Spot;
 use crate::memory::{Place, Region};
 use crate::peer::{Closer, Peer};
 use crate::poller::Pollers;
 use crate::port::Port;
+use crate::sync::lock;
 use crate::transport::verbs::{Registration, Source, VerbsNic};
 
 /// The one GPU of a stand.
@@ -86,6 +88,13 @@ impl Stand {
             party,
             nics,
         }
+    }
+
+    /// On shm: maps the table with which `lender` recalls its memory.
+    pub fn borrow_from(&self, lender: &Self) {
+        let fd = lock(&lender.party.recalls_fd).take().unwrap();
+        let table = PeerRecalls::map(fd, lender.hub.settings.max_grants).unwrap();
+        self.party.peer_recalls.set(Arc::new(table)).unwrap();
     }
 
     pub fn port(&self, depth: usize) -> Port {

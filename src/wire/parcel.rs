@@ -113,6 +113,8 @@ pub(crate) struct Job {
     /// Of a `Pull`: the lent region, and where the batch's offsets count from in it.
     pub region: Id,
     pub region_offset: u64,
+    /// Of a `Pull`: the number under which its sender would recall it.
+    pub stripe: u64,
     /// Unless the index lists ranges.
     pub grid: Grid,
 }

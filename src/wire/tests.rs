@@ -163,7 +163,7 @@ proptest! {
         (count, ranges) in (0..5u32, any::<bool>()),
     ) {
         let grid = Grid { source, destination, source_stride, destination_stride, len };
-        let job = Job { grant: Id(1), offset: 0, region: Id(1), region_offset: 0, grid };
+        let job = Job { grant: Id(1), offset: 0, region: Id(1), region_offset: 0, stripe: 0, grid };
         let page = |start: u64, page: u64, stride: u64| u128::from(start) + u128::from(page) * u128::from(stride);
         let piece = |entry: &[u64]| match *entry {
             [pair] => [

@@ -38,6 +38,7 @@ mod peers;
 mod revocation;
 mod scale;
 mod soak;
+mod sources;
 mod traffic;
 
 use spinlane::{Drive, Transport};

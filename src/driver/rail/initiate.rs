@@ -13,6 +13,7 @@ use crate::driver::gpus::{Attempt, Gathered, Launch};
 use crate::driver::request::Route;
 use crate::error::Fault;
 use crate::memory::batch::Batch;
+use crate::memory::id::Id;
 use crate::memory::span::Span;
 use crate::memory::{Place, Rights};
 use crate::transport::{Direction, Lane};
@@ -29,6 +30,8 @@ enum Stage {
     Posted(u64),
     /// It waits for the peer's answer, which is data if it is a `Get`.
     Asked { is_get: bool },
+    /// A fence that is not sent by itself. It ends as the next one does, which names the same grant.
+    Joined,
     /// It ends with its launch, if it has one.
     Ended(Result<(), Fault>),
 }
@@ -55,7 +58,12 @@ impl Flight {
     }
 
     fn route(&self) -> Route {
-        self.stripe.route.expect("only a fence has no route")
+        self.stripe.route.expect("only a fence and a detached stripe have no route")
+    }
+
+    /// The grant that it names, unless it is detached.
+    fn grant(&self) -> Id {
+        self.stripe.route.map_or(Id::NONE, |route| route.remote.grant)
     }
 }
 
@@ -67,9 +75,13 @@ impl Rail {
         while bytes < PASS_BYTES
             && let Some(flight) = self.flights.get(self.unsent)
         {
-            let sent = match (flight.stage, flight.stripe.method) {
+            let (stage, method, grant) = (flight.stage, flight.stripe.method, flight.grant());
+            let sent = match (stage, method) {
                 (Stage::Unsent(posted), Method::Post) => self.post(posted, &mut work),
                 (Stage::Unsent(_), Method::Copy) => self.copy(cx),
+                (Stage::Unsent(_), Method::Fence) => Ok(self.join_fence(grant, &mut work)),
+                // Answers come in the order of the requests.
+                (Stage::Unsent(_), _) if !self.send_fence(&mut work) => break,
                 (Stage::Unsent(_), _) => self.ask(cx),
                 (stage, _) => Ok(Some((stage, 0))),
             };
@@ -85,7 +97,34 @@ impl Rail {
             bytes += cost.max(PARCEL_COST_BYTES);
             work += 1;
         }
+        self.send_fence(&mut work);
         work
+    }
+
+    /// Makes the next stripe the fence that is owed, in place of an earlier one of its grant. So
+    /// a fence that finds no slot holds up no post, and many small writes share one.
+    fn join_fence(&mut self, grant: Id, work: &mut usize) -> Option<(Stage, u64)> {
+        let is_another = self.owed_fence.is_some_and(|(_, owed)| owed != grant);
+        if is_another && !self.send_fence(work) {
+            return None;
+        }
+        self.owed_fence = Some((self.retired + self.unsent as u64, grant));
+        Some((Stage::Joined, 0))
+    }
+
+    /// Sends the fence that is owed, and says whether none is any more.
+    fn send_fence(&mut self, work: &mut usize) -> bool {
+        let Some((number, grant)) = self.owed_fence else { return true };
+        let Some(slot) = self.link.vacant(Lane::Bulk) else { return false };
+        let (head, job) = (Head::new(Kind::Fence, 0), Job { grant, ..Job::new_zeroed() });
+        let request = Some((&job, &[][..]));
+        // SAFETY: It has no payload.
+        let fitted =
+            unsafe { parcels::publish(&mut *self.link, slot, head, request, Payload::None, false) };
+        assert!(fitted, "every slot holds a job");
+        self.flights[(number - self.retired) as usize].stage = Stage::Asked { is_get: false };
+        (self.owed_fence, *work) = (None, *work + 1);
+        true
     }
 
     fn gather_ahead(&mut self, cx: &mut Context) -> usize {
@@ -139,6 +178,7 @@ impl Rail {
         let remote = route.remote;
         let is_write = route.direction == Direction::Write;
         // The port checked the pieces against the descriptor, so this checks the descriptor.
+        let mut recall = None;
         let far = if self.party.transport == Transport::Local {
             let rights = if is_write { Rights::WRITE } else { Rights::READ };
             self.party
@@ -148,6 +188,11 @@ impl Rail {
                 .admit(rights, 0, remote.len)
         } else {
             let window = self.party.borrowed.get(remote.region).ok_or(Fault::Revoked)?;
+            recall = self.party.peer_recalls.get().and_then(|table| table.of_grant(remote.grant));
+            // SAFETY: The party keeps the table.
+            if unsafe { recall.ok_or(Fault::Denied)?.has_come() } {
+                return Err(Fault::Revoked);
+            }
             window.admit(Rights::READ, remote.offset, remote.len).filter(|_| !is_write)
         };
         let near = route.local_start();
@@ -156,7 +201,8 @@ impl Rail {
         let sides = if is_write { (near, far) } else { (far, near) };
         // SAFETY: See the top of this module for the near side. A window's memory stays until this
         // driver has passed a quiesce or a barrier, both of which wait for launches.
-        let copied = unsafe { parcels::copy(&mut cx.gpus, stripe.batch, sides, stripe.streaming) };
+        let copied =
+            unsafe { parcels::copy(&mut cx.gpus, stripe.batch, sides, recall, stripe.streaming) };
         Ok(copied?.map(|launch| {
             flight.launch = launch;
             let index_bytes = stripe.batch.index().len() as u64;
@@ -169,40 +215,37 @@ impl Rail {
         let Some(slot) = self.link.vacant(Lane::Bulk) else { return Ok(None) };
         let flight = &self.flights[self.unsent];
         let stripe = flight.stripe;
-        let mut job = Job::new_zeroed();
-        let mut head = Head::new(Kind::Fence, 0);
-        let (mut index, mut payload): (&[u8], _) = (&[], Payload::None);
-        if let Some(route) = stripe.route {
-            (job.grant, job.offset) = (route.remote.grant, route.remote_offset);
-            let from = route.local_start();
-            match (stripe.method, route.direction, &flight.gathered) {
-                (Method::Fence, ..) => {}
-                (Method::Pull, ..) => {
-                    head.kind = Kind::Pull;
-                    (job.region, job.region_offset) = (route.local.id, route.local_offset);
-                }
-                (_, Direction::Read, _) => head.kind = Kind::Get,
-                (.., None) if from.place == Place::Host => {
-                    head.kind = Kind::Put;
-                    payload = Payload::Pieces(stripe.batch, from.address, stripe.bytes);
-                }
-                (.., None) => return Ok(None),
-                (.., Some(gathered)) => {
-                    let Some(outcome) = cx.gpus.outcome(flight.launch) else { return Ok(None) };
-                    outcome?;
-                    (head.kind, payload) = (Kind::Put, Payload::Packed(gathered.span()));
-                }
+        let (route, mut payload) = (flight.route(), Payload::None);
+        let mut job =
+            Job { grant: route.remote.grant, offset: route.remote_offset, ..Job::new_zeroed() };
+        let from = route.local_start();
+        let kind = match (stripe.method, route.direction, &flight.gathered) {
+            (Method::Pull, ..) => {
+                (job.region, job.region_offset) = (route.local.id, route.local_offset);
+                job.stripe = self.retired + self.unsent as u64;
+                Kind::Pull
             }
-        }
-        if head.kind != Kind::Fence {
-            let next = self.flights.get(self.unsent + 1);
-            head.lazy = !stripe.is_last && next.is_some_and(|f| f.stripe.method == stripe.method);
-            (head.count, head.streaming) = (stripe.batch.count() as u32, stripe.streaming);
-            index = stripe.batch.index();
-            match stripe.batch {
-                Batch::Pages(grid, _) => job.grid = grid,
-                Batch::Ranges(_) => head.ranges = true,
+            (_, Direction::Read, _) => Kind::Get,
+            (.., None) if from.place == Place::Host => {
+                payload = Payload::Pieces(stripe.batch, from.address, stripe.bytes);
+                Kind::Put
             }
+            (.., None) => return Ok(None),
+            (.., Some(gathered)) => {
+                let Some(outcome) = cx.gpus.outcome(flight.launch) else { return Ok(None) };
+                outcome?;
+                payload = Payload::Packed(gathered.span());
+                Kind::Put
+            }
+        };
+        let (mut head, index) =
+            (Head::new(kind, stripe.batch.count() as u32), stripe.batch.index());
+        let next = self.flights.get(self.unsent + 1);
+        head.lazy = !stripe.is_last && next.is_some_and(|f| f.stripe.method == stripe.method);
+        head.streaming = stripe.streaming;
+        match stripe.batch {
+            Batch::Pages(grid, _) => job.grid = grid,
+            Batch::Ranges(_) => head.ranges = true,
         }
         let to_shm = self.party.transport == Transport::Shm;
         let link = &mut *self.link;
@@ -222,25 +265,29 @@ impl Rail {
         head: Head,
         slot: Span,
     ) -> Result<Option<u64>, Broken> {
-        let asked = |flight: &&mut Flight| matches!(flight.stage, Stage::Asked { .. });
-        let mut oldest = self.flights.range_mut(..self.unsent).filter(asked);
-        if head.kind == Kind::Ack {
-            for _ in 0..head.count {
-                let flight = oldest.next().filter(|f| f.stage == Stage::Asked { is_get: false });
-                flight.ok_or(Broken)?.stage = Stage::Ended(Ok(()));
+        let refusal = match head.kind {
+            Kind::Refused => Some(Refusal::decode(head.count.into()).ok_or(Broken)?),
+            _ => None,
+        };
+        let mut sent = self.flights.range_mut(..self.unsent);
+        if head.kind != Kind::Data {
+            let ended = Stage::Ended(refusal.map_or(Ok(()), |refusal| Err(refusal.fault())));
+            let mut count = if refusal.is_some() { 1 } else { head.count };
+            while count > 0 {
+                let flight = sent.next().ok_or(Broken)?;
+                match flight.stage {
+                    Stage::Asked { is_get: true } if refusal.is_none() => return Err(Broken),
+                    Stage::Asked { .. } => count -= 1,
+                    Stage::Joined => {}
+                    _ => continue,
+                }
+                flight.stage = ended;
             }
             return Ok(Some(0));
         }
-        let flight = oldest.next().ok_or(Broken)?;
-        if head.kind == Kind::Refused {
-            let refusal = Refusal::decode(head.count.into()).ok_or(Broken)?;
-            flight.stage = Stage::Ended(Err(refusal.fault()));
-            return Ok(Some(0));
-        }
+        let flight = sent.find(|flight| matches!(flight.stage, Stage::Asked { .. }));
+        let flight = flight.filter(|f| f.stage == Stage::Asked { is_get: true }).ok_or(Broken)?;
         let stripe = flight.stripe;
-        if flight.stage != (Stage::Asked { is_get: true }) {
-            return Err(Broken);
-        }
         let payload = parcels::payload(slot, &head, stripe.bytes)?;
         let landed = match flight.hold {
             // SAFETY: See the top of this module. The payload is as long as the batch.
@@ -286,7 +333,7 @@ impl Rail {
                         _ => Ok(()),
                     }
                 }
-                Stage::Unsent(_) | Stage::Asked { .. } => break,
+                Stage::Unsent(_) | Stage::Asked { .. } | Stage::Joined => break,
             };
             if let (Ok(()), Some((nic, _))) = (result, self.nics) {
                 cx.hub.nics[nic].bytes.add_shared(flight.stripe.bytes);
@@ -322,7 +369,10 @@ impl Rail {
             if flight.hold == Hold::Detaching && cx.gpus.outcome(flight.launch).is_some() {
                 // Its plan may go now, and even an unused reference must not outlive that.
                 (flight.hold, flight.stripe.batch) = (Hold::Detached, Batch::Ranges(&[]));
-                self.report(Report::Detached(self.retired + place as u64));
+                flight.stripe.route = None;
+                let number = self.retired + place as u64;
+                self.party.recalls.iter().for_each(|recalls| recalls.recall_stripe(number));
+                self.report(Report::Detached(number));
                 detached += 1;
             } else {
                 self.is_detaching |= flight.hold == Hold::Detaching;

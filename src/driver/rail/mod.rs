@@ -25,11 +25,14 @@ use super::session::rails::RailEnd;
 use crate::config::Transport;
 use crate::error::{Fault, Result};
 use crate::memory::batch::Batch;
+use crate::memory::id::Id;
+use crate::memory::recall::STRIPE_WORDS;
 use crate::transport::{Lane, Link};
 use crate::wire::parcel::{Kind, MAX_UNANSWERED, PASS_BYTES};
 
 /// The most stripes that a rail holds.
 pub(super) const MAX_STRIPES: usize = MAX_UNANSWERED;
+const _: () = assert!(MAX_STRIPES <= STRIPE_WORDS);
 
 /// Each stripe can make two orders and two reports, and those of a whole window may be stale.
 const QUEUE_ENTRIES: usize = 4 * MAX_STRIPES;
@@ -57,7 +60,7 @@ pub(super) enum Method {
 #[derive(Clone, Copy)]
 pub(super) struct Stripe {
     pub method: Method,
-    /// Only a fence can do without.
+    /// Only a fence can do without, until the stripe is detached.
     pub route: Option<Route>,
     pub batch: Batch<'static>,
     pub bytes: u64,
@@ -110,6 +113,8 @@ pub(super) struct Rail {
     retired: u64,
     /// The first of `flights` that has not wholly been handed to the link.
     unsent: usize,
+    /// The number and the grant of a fence that the link has had no slot for.
+    owed_fence: Option<(u64, Id)>,
     /// Whether one of `flights` is to be detached and has not been.
     is_detaching: bool,
     duties: Duties,
@@ -152,6 +157,7 @@ pub(super) fn couple(
         flights: VecDeque::with_capacity(MAX_STRIPES),
         retired: 0,
         unsent: 0,
+        owed_fence: None,
         is_detaching: false,
         duties: Duties::new(),
         is_held_up: false,
@@ -213,7 +219,8 @@ impl Rail {
     pub fn give_out(&mut self, cx: &mut Context, work: usize) -> usize {
         let mut done = if self.orders.is_empty() { 0 } else { self.take_orders(cx) };
         if matches!(self.life, Life::Up) {
-            if self.unsent < self.flights.len() || !self.duties.is_empty() {
+            let has_stripes = self.unsent < self.flights.len() || self.owed_fence.is_some();
+            if has_stripes || !self.duties.is_empty() {
                 done += self.send_parcels(cx);
             }
             if let Err(fault) = self.link.flush() {
@@ -310,13 +317,19 @@ impl Rail {
         usize::from(is_news)
     }
 
+    /// Shuts the link, and takes back every source that the peer has been asked to copy from.
+    pub fn halt(&mut self) {
+        self.party.recalls.iter().for_each(|recalls| recalls.recall_all_stripes());
+        self.link.shut();
+    }
+
     fn stop(&mut self, cx: &mut Context, cause: Fault) {
         let cause = match self.life {
             Life::Up => cause,
             Life::Failing(first) => first,
             Life::Stopping { .. } | Life::Dead => return,
         };
-        self.link.shut();
+        self.halt();
         self.release_stages(cx);
         self.life = Life::Stopping { cause, marks: cx.gpus.marks(), since: cx.now };
     }

@@ -7,9 +7,11 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::Broken;
 use crate::driver::gpus::{Attempt, Gpus, Launch};
+use crate::driver::marks::Defect;
 use crate::memory::Place;
 use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Side, copy_pairs};
 use crate::memory::copy::copy_batch;
+use crate::memory::recall::Recall;
 use crate::memory::span::Span;
 use crate::memory::window::Spot;
 use crate::transport::{Lane, Link, MAX_SPANS};
@@ -168,24 +170,31 @@ pub(super) unsafe fn land(
     }
 }
 
-/// Copies pieces between two places of the same kind.
+/// Copies pieces between two places of the same kind. From a peer's memory it leaves out what the
+/// peer has recalled, which only the peer can tell from a success.
 ///
 /// # Safety
 ///
-/// The pieces are valid on both sides, and stay so until the launch has an outcome.
+/// The pieces are valid on both sides, and stay so until the launch has an outcome. So does the
+/// recall's table.
 pub(super) unsafe fn copy(
     gpus: &mut Gpus,
     batch: Batch<'_>,
     (from, to): (Spot, Spot),
+    recall: Option<Recall>,
     streaming: bool,
 ) -> Attempt<Option<Launch>> {
     assert_eq!(from.place, to.place);
+    let from = match recall.filter(|_| !Defect::NoRecall.is_on()) {
+        Some(recall) => Side::Lent(from.address, recall),
+        None => Side::Placed(from.address),
+    };
     // SAFETY: The caller vouches for the pieces.
     unsafe {
         match to.place {
-            Place::Gpu(gpu) => Ok(gpus.copy(gpu, batch, from.address, to.address)?.map(Some)),
+            Place::Gpu(gpu) => Ok(gpus.copy(gpu, batch, from, to.address)?.map(Some)),
             Place::Host => {
-                copy_batch(batch, Side::Placed(from.address), Side::Placed(to.address), streaming);
+                copy_batch(batch, from, Side::Placed(to.address), streaming);
                 Ok(Some(None))
             }
         }

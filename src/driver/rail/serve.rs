@@ -141,9 +141,11 @@ fn pull(party: &Party, gpus: &mut Gpus, request: Checked<'_>) -> Served {
     if to.place == Place::Host && reach.bytes > PASS_BYTES {
         return Err(Refusal::Denied);
     }
+    let recall = party.peer_recalls.get().ok_or(Refusal::Unreachable)?.of_stripe(job.stripe);
     // SAFETY: See the top of this module. A borrowed window stays mapped until a barrier, which
-    // waits for launches too.
-    unsafe { parcels::copy(gpus, batch, (from, to), head.streaming) }.map_err(|_| Refusal::Failed)
+    // waits for launches too, and its lender's table for longer.
+    unsafe { parcels::copy(gpus, batch, (from, to), Some(recall), head.streaming) }
+        .map_err(|_| Refusal::Failed)
 }
 
 /// The GPU that a `Pull` of pages is for. It copies pages about as fast as a core copies their

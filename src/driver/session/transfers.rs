@@ -218,12 +218,12 @@ impl Session {
     }
 
     fn needs_fence(&self, method: Method, transfer: &Transfer) -> bool {
-        let is_announced =
-            transfer.visible || transfer.signal.is_some() || transfer.trailer.is_some();
+        let is_announced = transfer.signal.is_some() || transfer.trailer.is_some();
         match method {
             _ if Defect::NoFence.is_on() => false,
             // Our completion does not prove that the target can see the bytes.
-            Method::Post => is_announced && transfer.route.direction == Direction::Write,
+            Method::Post if Defect::HastySuccess.is_on() && !is_announced => false,
+            Method::Post => transfer.route.direction == Direction::Write,
             // Only the owner knows that the grant was live for as long as we copied.
             Method::Copy => self.party.transport == Transport::Shm,
             _ => false,
@@ -306,7 +306,8 @@ impl Session {
     pub(super) fn abort_transfer(&mut self, cx: &mut Context, id: OpId, fault: Fault) {
         let op = &mut cx.ops[id];
         if op.fault.is_none() {
-            (op.fault, op.progress.detach_at) = (Some(fault), cx.now + cx.patience.grace_ns);
+            // Half, so that it has ended within the grace period.
+            (op.fault, op.progress.detach_at) = (Some(fault), cx.now + cx.patience.grace_ns / 2);
         }
         self.advance(cx, id);
     }
@@ -341,7 +342,7 @@ impl Session {
         }
     }
 
-    /// Stops waiting for the peer on behalf of transfers that were aborted a grace period ago.
+    /// Stops waiting for the peer on behalf of transfers that were aborted a while ago.
     pub(super) fn detach_overdue(&mut self, cx: &mut Context) -> usize {
         let mut work = 0;
         for place in bits(self.rails.alive) {
@@ -385,12 +386,17 @@ impl Session {
                     }
                     (None, _) if !is_drained && !Defect::EarlyResend.is_on() => continue,
                     (None, _) if stripe.method == Method::Fence => {
-                        cx.ops[id].progress.unfenced |= ANY_RAIL;
-                        self.end_stripe(cx, id, stripe.method, Ok(()));
+                        let progress = &mut cx.ops[id].progress;
+                        progress.unfenced |= ANY_RAIL;
+                        progress.stripes -= 1;
+                        self.advance(cx, id);
                     }
                     (None, Some(place)) => {
                         mark("failover");
-                        cx.ops[id].stamp = cx.now;
+                        // It is no progress: the next rail may be as bad as this one.
+                        if Defect::EndlessFailover.is_on() {
+                            cx.ops[id].stamp = cx.now;
+                        }
                         self.carry(cx, place, id, Stripe { is_last: true, ..stripe });
                         self.advance(cx, id);
                     }

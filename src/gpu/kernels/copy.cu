@@ -6,8 +6,8 @@
 
 #include "unit.cuh"
 
-// Loads that each thread has in flight.
-constexpr u32 DEPTH = 4;
+// Loads that each thread has in flight. With 4, looking for recalls costs 14% on an H100, not 3%.
+constexpr u32 DEPTH = 8;
 
 struct Layout {
     u64 address;
@@ -15,8 +15,15 @@ struct Layout {
     u64 is_packed;
 };
 
+// A source that another process lends. It has taken it back once the word has reached `from`.
+struct Recall {
+    const volatile u64 *word;  // pinned host memory; null if the source is our own
+    u64 from;
+};
+
 struct Pages {
     Report report;
+    Recall recall;
     Layout source, destination;
     const uint2 *pairs;  // null if they are in `few_pairs`
     u64 len;
@@ -39,22 +46,57 @@ struct alignas(16) Task {
 
 struct Ranges {
     Report report;
+    Recall recall;
     const Range *ranges;
     const Task *tasks;
     u64 task_count;
 };
 
+constexpr u32 RECALLED = ~0u;
+
+// Whether a read of the word that began after this call finds the source recalled.
+//
+// Reads of one host word take a microsecond each and do not overlap. So one block reads for all
+// that wait. `reads` counts twice for each read, and is odd during one.
+__device__ __forceinline__ bool read_recall(Recall recall, volatile u32 *reads) {
+    u32 seen = *reads;
+    if (seen == RECALLED) return true;
+    for (u32 wanted = (seen + 3) & ~1; seen < wanted;) {
+        if (seen % 2 == 0 && atomicCAS((u32 *)reads, seen, seen + 1) == seen) {
+            *reads = seen = *recall.word >= recall.from ? RECALLED : seen + 2;
+        } else {
+            seen = *reads;
+        }
+    }
+    return seen == RECALLED;
+}
+
+// Whether the source was recalled before the block's loads ended. `loaded` depends on each load of
+// its thread, and the address of `reads` on every thread's `loaded`, so nothing passes the loads.
+__device__ __forceinline__ bool is_recalled(Recall recall, Report report, u64 loaded) {
+    // No ticket is so high that this leaves anything, which the compiler cannot know.
+    u64 zero = __syncthreads_or(loaded == 0) & report.ticket >> 63;
+    return __syncthreads_or(threadIdx.x == 0 && read_recall(recall, &report.counts[zero].reads));
+}
+
 template <bool ALIGNED, typename Find>
-__device__ __forceinline__ void move(u32 units, Find find) {
+__device__ __forceinline__ void move(u32 units, Recall recall, Report report, Find find) {
     constexpr u32 depth = ALIGNED ? DEPTH : DEPTH / 2;
-    for (u32 first = threadIdx.x; first < units; first += THREADS * depth) {
+    for (u32 round = 0; round < units; round += THREADS * depth) {
+        u32 first = round + threadIdx.x;
         Window windows[depth];
-        Unit data[depth];
+        Unit data[depth] = {};
 #pragma unroll
         for (u32 i = 0; i < depth; i++) {
             if (first + i * THREADS >= units) break;
             windows[i] = find(first + i * THREADS);
             data[i] = ALIGNED ? load_fresh(windows[i].source) : load(windows[i]);
+        }
+        if (recall.word) {
+            u64 loaded = 0;
+#pragma unroll
+            for (u32 i = 0; i < depth; i++) loaded ^= data[i].low ^ data[i].high;
+            if (is_recalled(recall, report, loaded)) return;
         }
 #pragma unroll
         for (u32 i = 0; i < depth; i++) {
@@ -88,7 +130,7 @@ __device__ __forceinline__ void copy_pages(const Pages &pages) {
                                       place(pages.destination, mine, pair.y)};
         }
         __syncthreads();
-        move<ALIGNED>(units, [&](u32 offset) {
+        move<ALIGNED>(units, pages.recall, pages.report, [&](u32 offset) {
             u64 page = page_of(pages, start + offset);
             u64 unit = start + offset - page * pages.page_units;
             ulonglong2 at = addresses[(u32)(page - first_page)];
@@ -117,7 +159,7 @@ __device__ __forceinline__ void copy_ranges(const Ranges &list) {
             ((uint4 *)ranges)[i] = load_fresh(halves + i);
         }
         __syncthreads();
-        move<ALIGNED>(task.units, [&](u32 offset) {
+        move<ALIGNED>(task.units, list.recall, list.report, [&](u32 offset) {
             u64 unit = task.first_unit + offset;
             u32 low = 0;
             for (u32 left = task.ranges; left > 1; left -= left / 2) {

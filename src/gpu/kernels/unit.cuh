@@ -14,10 +14,16 @@ struct alignas(16) Unit {
     u64 low, high;
 };
 
+// What the blocks of one launch share. Both are 0 before and after it.
+struct Counts {
+    u32 blocks_done;
+    u32 reads;  // see `read_recall` in copy.cu
+};
+
 // How a launch reports its end. With no `word` it reports nothing.
 struct Report {
-    u32 *blocks_done;  // device memory; 0 before and after the launch
-    u64 *word;         // pinned host memory
+    Counts *counts;  // device memory
+    u64 *word;       // pinned host memory
     u64 ticket;
 };
 
@@ -128,7 +134,8 @@ __device__ __forceinline__ void finish(Report report) {
     __syncthreads();
     if (threadIdx.x != 0) return;
     __threadfence();
-    if (atomicInc(report.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+    if (atomicInc(&report.counts->blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+    report.counts->reads = 0;
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

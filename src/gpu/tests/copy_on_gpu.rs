@@ -5,6 +5,7 @@ use crate::error::Fault;
 use crate::gpu::copier::{Copier, MAX_INDEX_BYTES, STAGE_BYTES, Ticket};
 use crate::gpu::testkit::{self, Allocator};
 use crate::memory::batch::{Batch, Grid, Piece, Side, copy_pairs};
+use crate::memory::recall::tests::table;
 use crate::memory::span::Span;
 use crate::reduce::{Element, Reduce, reference};
 use crate::sys::cuda;
@@ -376,4 +377,36 @@ fn a_failed_kernel_fails_every_later_call() {
         assert_eq!(unsafe { copier.copy(batch, good, good) }, Err(fault));
         assert!(device.allocate(1).unwrap_err().to_string().contains("illegal memory access"));
     });
+}
+
+/// The source is overwritten by a copy engine, which runs beside the kernels.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_copy_that_a_recall_meets_stores_nothing_newer_on_gpu() {
+    const LEN: usize = 64 << 20;
+    let (device, _turn) = gpu();
+    let (own, peer) = table();
+    let (peer, copier) = (std::sync::Arc::new(peer), &mut *device.copier().unwrap());
+    let _pinned = device.pin_recalls(&peer).unwrap();
+    let memory = [(); 2].map(|()| device.allocate(LEN as u64).unwrap());
+    let [from, to] = memory.each_ref().map(|memory| memory.address());
+    for (number, len) in [4096, 4099, 4096, 4099].into_iter().enumerate() {
+        let pairs = shuffled_pairs(LEN / len as usize);
+        let pieces: Vec<_> = pairs.iter().map(|&pair| dense(len).piece(pair)).collect();
+        let batch =
+            if number < 2 { Batch::Pages(dense(len), &pairs) } else { Batch::Ranges(&pieces) };
+        let (old, copied) = (vec![1; LEN], batch.bytes() as usize);
+        cuda::write(0, from, &old).unwrap();
+        cuda::write(0, to, &vec![0; LEN]).unwrap();
+        let source = Side::Lent(from, peer.of_stripe(number as u64));
+        let start = |copier: &mut dyn Copier| launch(copier, batch, source, Side::Placed(to));
+        let first = start(copier);
+        finish(copier, first).unwrap();
+        let last = (0..30).map(|_| start(copier)).max().unwrap();
+        own.recall_stripe(number as u64);
+        cuda::write(0, from, &[2; 1 << 16]).unwrap();
+        let last = last.max(start(copier));
+        finish(copier, last).unwrap();
+        assert!(testkit::read(to, copied).unwrap() == old[..copied], "case {number}");
+    }
 }

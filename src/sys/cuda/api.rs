@@ -160,6 +160,7 @@ entry_points! {
     cuMemFree_v2(address: u64);
     cuMemHostAlloc(address: *mut u64, len: usize, flags: u32);
     cuMemHostRegister_v2(address: u64, len: usize, flags: u32);
+    cuMemHostUnregister(address: u64);
     cuMemHostGetDevicePointer_v2(mapped: *mut u64, address: u64, flags: u32);
     cuMemsetD8Async(address: u64, value: u8, len: usize, stream: Handle);
     cuMemcpyAsync(destination: u64, source: u64, len: usize, stream: Handle);
@@ -207,7 +208,8 @@ constants! {
         CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST;
     FLUSH_CURRENT_CONTEXT = 0,
         CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
-    FLUSH_TO_OWNER = 100, CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+    FLUSH_TO_ALL = 200,
+        CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES;
 
     MEMORY_TYPE = 2, CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
     SYNC_MEMOPS = 6, CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
@@ -229,6 +231,7 @@ constants! {
     ALLOC_MAPPED = 2, CU_MEMHOSTALLOC_DEVICEMAP;
     REGISTER_PORTABLE = 1, CU_MEMHOSTREGISTER_PORTABLE;
     REGISTER_MAPPED = 2, CU_MEMHOSTREGISTER_DEVICEMAP;
+    REGISTER_READ_ONLY = 8, CU_MEMHOSTREGISTER_READ_ONLY;
     LAZY_PEER_ACCESS = 1, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
     DMA_BUF_FD = 1, CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
 }

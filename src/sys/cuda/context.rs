@@ -38,7 +38,8 @@ impl Context {
         let mut handle = 0;
         // SAFETY: The pointer is to a local.
         unsafe { api::cuDevicePrimaryCtxRetain(&mut handle, device) }?;
-        let is_ordered = info::attribute(device, api::WRITE_ORDERING)? >= api::ORDERED_FOR_OWNER;
+        let is_ordered =
+            is_ordered_for_all(info::attribute(device, api::WRITE_ORDERING)?, info::count()?);
         let can_flush = info::attribute(device, api::FLUSH_OPTIONS)? & api::FLUSH_FROM_HOST != 0;
         let context = Box::leak(Box::new(Self {
             handle,
@@ -57,6 +58,11 @@ impl Context {
     pub fn enter(&self) -> Result<Current, Code> {
         Current::enter(self.handle)
     }
+}
+
+/// Whether all of this process's GPUs see a NIC's writes to one that has this ordering.
+fn is_ordered_for_all(ordering: u32, gpus: u32) -> bool {
+    ordering >= if gpus > 1 { api::ORDERED_FOR_ALL } else { api::ORDERED_FOR_OWNER }
 }
 
 /// While it lives, a context is current on this thread, and the thread's calls cannot break a graph
@@ -80,10 +86,10 @@ impl Current {
         Ok(Self { capture_mode, _thread_bound: PhantomData })
     }
 
-    /// Makes what a NIC has written to this GPU visible to its kernels.
+    /// Makes what a NIC has written to this GPU visible to the kernels of every GPU.
     pub fn flush_nic_writes(&self) -> Result<(), Code> {
         // SAFETY: It takes no pointer.
-        unsafe { api::cuFlushGPUDirectRDMAWrites(api::FLUSH_CURRENT_CONTEXT, api::FLUSH_TO_OWNER) }
+        unsafe { api::cuFlushGPUDirectRDMAWrites(api::FLUSH_CURRENT_CONTEXT, api::FLUSH_TO_ALL) }
     }
 }
 
@@ -94,5 +100,17 @@ impl Drop for Current {
             let _ = api::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
             let _ = api::cuCtxPopCurrent_v2(&mut 0);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ordering_for_the_owner_spares_the_flush_only_with_one_gpu() {
+        let orderings = [0, api::ORDERED_FOR_OWNER, api::ORDERED_FOR_ALL];
+        assert_eq!(orderings.map(|each| is_ordered_for_all(each, 1)), [false, true, true]);
+        assert_eq!(orderings.map(|each| is_ordered_for_all(each, 2)), [false, false, true]);
     }
 }

@@ -39,7 +39,7 @@ pub struct GpuInfo {
 pub(crate) enum WriteOrdering {
     /// Nobody, so the engine flushes before it reports an arrival.
     None,
-    /// The GPU that owns the memory.
+    /// The GPU that owns the memory, so the engine flushes if the process has others.
     Owner,
     /// Every GPU.
     AllDevices,
@@ -87,7 +87,7 @@ pub(crate) fn describe(ordinal: u32) -> Result<GpuInfo, Code> {
     })
 }
 
-fn count() -> Result<u32, Code> {
+pub(super) fn count() -> Result<u32, Code> {
     api::init()?;
     let mut count = 0;
     // SAFETY: The pointer is to a local.

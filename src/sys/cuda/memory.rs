@@ -155,6 +155,27 @@ impl Current {
         }
     }
 
+    /// Lets every GPU's kernels read these whole pages.
+    ///
+    /// # Safety
+    ///
+    /// They stay mapped until [`unpin`](Self::unpin).
+    pub unsafe fn pin_to_read(&self, address: u64, len: usize) -> Result<(), Code> {
+        let flags = api::REGISTER_PORTABLE | api::REGISTER_MAPPED | api::REGISTER_READ_ONLY;
+        // SAFETY: The caller vouches for the range.
+        unsafe { api::cuMemHostRegister_v2(address, len, flags) }
+    }
+
+    /// It waits for every stream.
+    ///
+    /// # Safety
+    ///
+    /// No kernel is launched on the range any more.
+    pub unsafe fn unpin(&self, address: u64) {
+        // SAFETY: The caller vouches for it. It fails only once the driver has shut down.
+        let _ = unsafe { api::cuMemHostUnregister(address) };
+    }
+
     /// The address that this GPU's kernels use for pinned host memory.
     pub fn mapped_address(&self, address: u64) -> Result<u64, Code> {
         let mut mapped = 0;

@@ -177,6 +177,9 @@ impl Script {
             let lot = filled(0, regions[region].place());
             (stand.peer.grant(regions[region].slice(lot.range()), rights).unwrap(), lot)
         });
+        if transport == Transport::Shm {
+            stand.borrow_from(&stand);
+        }
         for (index, region) in regions.iter().enumerate() {
             let place = region.place();
             let start = Spot { address: arena.address() + filled(1, place).start, place };
@@ -362,7 +365,7 @@ fn parcel(input: &mut Input<'_>) -> Vec<u8> {
         let [offset, region_offset, source, destination, source_stride, destination_stride, len] =
             std::array::from_fn(|_| input.number());
         let grid = Grid { source, destination, source_stride, destination_stride, len };
-        let job = Job { grant, offset, region, region_offset, grid };
+        let job = Job { grant, offset, region, region_offset, stripe: offset, grid };
         let word = |_| match head.ranges {
             true => input.number(),
             false => input.number() << 32 | u64::from(input.byte()),

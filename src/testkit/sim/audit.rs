@@ -4,13 +4,11 @@
 
 use super::World;
 use super::model::{Kind, NOISE, Op, Outcome};
-use crate::config::Transport;
 use crate::driver::counters::{FAULT_NAMES, fault_index};
-use crate::driver::request::Path;
 use crate::error::Fault;
 use crate::port::Completion;
 use crate::reduce::Element;
-use crate::testkit::arena::{GUARD, Lot, POISON, is_all};
+use crate::testkit::arena::{GUARD, Lot, is_all};
 use crate::transport::Direction;
 
 impl World {
@@ -139,10 +137,7 @@ impl World {
         if transfer.has_succeeded {
             let is_empty = transfer.pieces.iter().all(|piece| piece.len == 0);
             assert!(is_empty || done.path.is_none() || done.path != transfer.forbidden);
-            let may_lag = matches!(done.path, None | Some(Path::Rdma | Path::GpuDirect));
-            if is_read || transfer.is_announced || !may_lag || transfer.had_landed.is_some() {
-                self.announce(number, "its success");
-            }
+            self.announce(number, "its success");
             done.path.inspect(|path| self.count(path.name()));
         }
         if is_read {
@@ -159,8 +154,6 @@ impl World {
 
     /// Says whether all of a transfer's bytes had landed when its destination closed.
     fn close_destination(&mut self, number: usize) -> bool {
-        // A peer on the same host may read a source that has been reused, though never with success.
-        let may_be_stale = self.scenario.transport == Transport::Shm;
         let transfer = &mut self.model.transfers[number];
         let lot = transfer.destination();
         let had_landed = transfer.had_landed.unwrap_or_else(|| {
@@ -170,9 +163,7 @@ impl World {
                 expected[piece.destination as usize..][..len]
                     .copy_from_slice(&NOISE[from..][..len]);
             }
-            let is_fair = |(&got, &wanted): (&u8, &u8)| {
-                got == wanted || got == GUARD || (got == POISON && wanted != GUARD && may_be_stale)
-            };
+            let is_fair = |(&got, &wanted): (&u8, &u8)| got == wanted || got == GUARD;
             self.arena.look(lot, |bytes| {
                 let is_whole = bytes == expected;
                 let is_fair =

@@ -96,8 +96,6 @@ pub(super) struct Transfer {
     /// Where the source lot's bytes start in [`NOISE`].
     pub noise: usize,
     pub forbidden: Option<Path>,
-    /// Whether its success promises that the target can see the bytes, on any path.
-    pub is_announced: bool,
     pub has_succeeded: bool,
     /// Once its destination has closed: whether all bytes were there.
     pub had_landed: Option<bool>,

@@ -91,6 +91,7 @@ impl World {
             let spec = RailSpec { id: 1, link, nics: None, driver: None };
             side.stand.hub.add_rail(&side.stand.party, spec).unwrap();
         }
+        (0..2).for_each(|side| self.sides[side].stand.borrow_from(&self.sides[1 - side].stand));
     }
 
     /// One turn of a side's control thread.

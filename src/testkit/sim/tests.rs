@@ -82,11 +82,13 @@ fn the_seeds_of_rare_hangs_pass() {
 fn a_defect_in_the_driver_is_noticed() {
     // The search starts at a seed that is known to work, so that it is usually short.
     let defects = [
-        (Defect::HastyRevocation, 20),
+        (Defect::HastyRevocation, 31),
         (Defect::NoQuiesce, 298),
         (Defect::EarlyResend, 460),
-        (Defect::NoFence, 119),
-        (Defect::NoReplay, 27),
+        (Defect::NoFence, 125),
+        (Defect::HastySuccess, 7),
+        (Defect::NoRecall, 102),
+        (Defect::NoReplay, 30),
     ];
     for (defect, first) in defects {
         let fails = |seed| Some((seed, simulate_with(seed, false, Some(defect)).err()?));

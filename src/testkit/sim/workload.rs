@@ -379,7 +379,6 @@ impl World {
                 pieces,
                 noise,
                 forbidden,
-                is_announced: signal.is_some() || trailer.is_some() || self.random.bool(),
                 has_succeeded: false,
                 had_landed: None,
             });
@@ -424,8 +423,6 @@ impl World {
                 Some(plan) => Write::plan(local, remote, plan),
                 None => Write::new(local, remote),
             };
-            let is_bare = prepared.signal.is_none() && prepared.trailer.is_none();
-            let write = if transfer.is_announced && is_bare { write.visible() } else { write };
             writes.push(with!(prepared!(write, prepared, transfer), options, trigger));
         }
         let submitted = submitted.unwrap_or_else(|| match writes.len() {
