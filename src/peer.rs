@@ -33,6 +33,12 @@ impl From<PeerId> for u64 {
     }
 }
 
+impl From<u64> for PeerId {
+    fn from(number: u64) -> Self {
+        Self(Id(number))
+    }
+}
+
 /// An authenticated connection to another engine, or to this one. Clones share it.
 ///
 /// It lasts until [`close`](Self::close), until the other side goes, or until the engine shuts
@@ -67,6 +73,15 @@ impl Peer {
     /// Why the peer was lost, once it is.
     pub fn fault(&self) -> Option<Fault> {
         self.party.lost.get().or(self.hub.stopped.get()).copied()
+    }
+
+    /// Whether a message of this peer waits for a receive. It takes no lock and needs no port.
+    ///
+    /// It may stay `true` for a moment after a receive has taken the last one, so follow it with a
+    /// [receive that does not wait](crate::Receive). An inline engine learns of messages only as
+    /// its port is polled.
+    pub fn has_message(&self) -> bool {
+        self.party.counters.has_message.get() != 0 && self.hub.stopped.get().is_none()
     }
 
     /// Closes the connection. Its operations fail, and on return its grants have ended.
@@ -169,7 +184,7 @@ impl Peer {
 
 impl PartialEq for Peer {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.party, &other.party)
+        (self.party.engine, self.party.id) == (other.party.engine, other.party.id)
     }
 }
 

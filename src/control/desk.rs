@@ -4,7 +4,7 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
@@ -14,7 +14,7 @@ use super::lending::Borrowed;
 use super::nic::OpenNic;
 use super::rails::Built;
 use crate::driver::hub::Hub;
-use crate::driver::party::Party;
+use crate::driver::party::{Introduction, Party};
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::gpu::{Device, IpcExport};
 use crate::memory::MAX_GPUS;
@@ -109,11 +109,23 @@ pub(crate) enum News {
 #[derive(Default)]
 struct Roster {
     live: BTreeMap<Id, Arc<Party>>,
+    /// As many as there is news, and their ids in the order of their loss.
+    lost: HashMap<Id, Lost>,
+    losses: VecDeque<Id>,
     unaccepted: VecDeque<Arc<Party>>,
     news: VecDeque<(Id, News)>,
     is_closed: bool,
     /// Why a connection was last kept out, until a caller has been told.
     refusal: Option<Error>,
+}
+
+/// Enough of a lost peer to make a handle of it, and none of its tables.
+#[derive(Clone)]
+struct Lost {
+    who: Introduction,
+    cause: Fault,
+    /// While the drivers hold something of it.
+    party: Weak<Party>,
 }
 
 /// The engine's memories.
@@ -225,6 +237,20 @@ impl Desk {
         lock(&self.roster).live.get(&id).cloned()
     }
 
+    /// As [`peer`](Self::peer), or one of the last [`MAX_NEWS`] that were lost.
+    pub fn known_peer(&self, id: Id) -> Option<Arc<Party>> {
+        let live = self.peer(id);
+        live.or_else(|| {
+            let Lost { who, cause, party } = lock(&self.roster).lost.get(&id)?.clone();
+            Some(party.upgrade().unwrap_or_else(|| {
+                let party = Party::new(&self.hub, who);
+                party.lost.get_or_init(|| cause);
+                party.ledger.close();
+                Arc::new(party)
+            }))
+        })
+    }
+
     pub fn accept(&self, timeout: Duration) -> Option<Arc<Party>> {
         self.wait(timeout, |roster| roster.unaccepted.pop_front())
     }
@@ -256,15 +282,25 @@ impl Desk {
     }
 
     pub(super) fn leave(&self, peer: Id, cause: Fault) {
-        let party = lock(&self.roster).live.remove(&peer);
-        if party.is_some() {
-            self.tell(peer, News::Down(cause));
+        let mut roster = lock(&self.roster);
+        let Some(party) = roster.live.remove(&peer) else { return };
+        if roster.losses.len() == MAX_NEWS
+            && let Some(oldest) = roster.losses.pop_front()
+        {
+            roster.lost.remove(&oldest);
         }
+        roster.losses.push_back(peer);
+        let lost = Lost { who: party.introduction(), cause, party: Arc::downgrade(&party) };
+        roster.lost.insert(peer, lost);
+        drop(roster);
+        self.tell(peer, News::Down(cause));
     }
 
     /// The peer has left nothing to receive, so it is no longer worth accepting.
     pub(super) fn forget(&self, peer: Id) {
-        lock(&self.roster).unaccepted.retain(|party| party.id != peer);
+        let mut roster = lock(&self.roster);
+        roster.unaccepted.retain(|party| party.id != peer);
+        roster.lost.get_mut(&peer).into_iter().for_each(|lost| lost.party = Weak::new());
     }
 
     pub fn tell(&self, peer: Id, news: News) {
@@ -279,6 +315,7 @@ impl Desk {
     fn change_roster<T>(&self, change: impl FnOnce(&mut Roster) -> T) -> T {
         let outcome = change(&mut lock(&self.roster));
         self.roster_changed.notify_all();
+        self.hub.tell_application();
         outcome
     }
 

@@ -14,6 +14,7 @@ use super::listen::resolve;
 use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::id::Id;
+use crate::sys::os::affinity;
 use crate::sys::os::is_out_of_descriptors;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -23,14 +24,20 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_TRY: Duration = Duration::from_secs(3);
 
 impl Desk {
-    pub fn connect(&self, address: &str, timeout: Duration) -> Result<Arc<Party>> {
+    /// It starts no further try once `is_unwanted` holds.
+    pub fn connect(
+        &self,
+        address: &str,
+        timeout: Duration,
+        is_unwanted: impl Fn() -> bool,
+    ) -> Result<Arc<Party>> {
         let action = &format!("connect to {address}");
         self.check(action)?;
         let deadline = later(Instant::now(), timeout);
         let left = || deadline.saturating_duration_since(Instant::now());
-        let (addresses, mut pause) = (resolve(address, action)?, FIRST_PAUSE);
+        let (addresses, mut pause) = (self.look_up(address, action, deadline)?, FIRST_PAUSE);
         let mut failure = Trouble::TimedOut.error(action);
-        while !left().is_zero() {
+        while !left().is_zero() && !is_unwanted() {
             for (index, target) in addresses.iter().enumerate() {
                 let share = left() / (addresses.len() - index) as u32;
                 let patience = share.clamp(Duration::from_millis(1), LONGEST_TRY);
@@ -55,6 +62,54 @@ impl Desk {
             self.check(action)?;
         }
         Err(failure)
+    }
+
+    /// The system's resolver takes no timeout, so a name is looked up on a thread that can be left.
+    fn look_up(&self, address: &str, action: &str, deadline: Instant) -> Result<Vec<SocketAddr>> {
+        if let Ok(numeric) = address.trim().parse() {
+            return Ok(vec![numeric]);
+        }
+        let (name, doing) = (address.to_owned(), action.to_owned());
+        self.await_lookup(move || resolve(&name, &doing), action, deadline)
+    }
+
+    pub(crate) fn await_lookup(
+        &self,
+        look_up: impl FnOnce() -> Result<Vec<SocketAddr>> + Send + 'static,
+        action: &str,
+        deadline: Instant,
+    ) -> Result<Vec<SocketAddr>> {
+        let (reply, outcome) = bounded(1);
+        self.spawn("spinlane-name", action, move || _ = reply.send(look_up()))?;
+        loop {
+            match outcome.recv_deadline(deadline.min(Instant::now() + LONGEST_PAUSE)) {
+                Ok(addresses) => return addresses,
+                Err(RecvTimeoutError::Timeout) if Instant::now() < deadline => {
+                    self.check(action)?
+                }
+                Err(_) => {
+                    let cause = "the host's name was not found in time";
+                    return Err(Error::new(ErrorKind::TimedOut, action, cause)
+                        .remedy("check the name server, or give the address"));
+                }
+            }
+        }
+    }
+
+    /// Starts a thread that nobody joins.
+    pub fn spawn(
+        &self,
+        name: &str,
+        action: &str,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let cores = self.cores.clone();
+        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+            // The caller may be pinned.
+            affinity::spread(&cores);
+            work();
+        });
+        thread.map(drop).map_err(|cause| Error::os(format!("start a thread to {action}"), cause))
     }
 
     /// `None` if the time runs out.

@@ -56,6 +56,12 @@ impl Context {
         }
     }
 
+    #[inline(always)]
+    pub fn set_time(&mut self, now_ns: u64) {
+        self.now = self.now.max(now_ns);
+        self.ops.now = self.now;
+    }
+
     /// Tells the control thread, at the end of this pass.
     pub fn notify(&mut self, notice: Notice) {
         self.notices.push_back(notice);

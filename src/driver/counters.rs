@@ -64,6 +64,8 @@ pub(crate) struct PeerCounters {
     pub doorbells: Counter,
     /// Rails that can carry traffic now.
     pub rails_up: Counter,
+    /// 1 while a message waits for a receive.
+    pub has_message: Counter,
 }
 
 impl PeerCounters {
@@ -93,6 +95,8 @@ pub(crate) struct DriverCounters {
     pub busy_ns: Counter,
     pub longest_pass_ns: Counter,
     pub sleeps: Counter,
+    /// How many of its peers have a message that waits for a receive.
+    pub peers_with_messages: Counter,
 }
 
 macro_rules! fault_names {

@@ -13,6 +13,7 @@ use crossbeam_utils::CachePadded;
 
 use super::cell::Cell;
 use super::counters::{DriverCounters, NicCounters};
+use super::notifier::Notifier;
 use super::party::Party;
 use super::ports::PortEnd;
 use super::rail::{self, Rail};
@@ -239,6 +240,8 @@ pub(crate) struct Hub {
     /// Why the engine stopped, once no driver or device touches memory any more. If a poller
     /// panicked, that is how the control thread learns of it; `notice_alarm` rings.
     pub stopped: OnceLock<Fault>,
+    /// Once the application has asked for one.
+    pub notifier: OnceLock<Notifier>,
     pub inline: OnceLock<Weak<dyn InlineDriver>>,
 }
 
@@ -294,12 +297,21 @@ impl Hub {
                 grace_ns: nanoseconds(settings.grace),
             },
             stopped: OnceLock::new(),
+            notifier: OnceLock::new(),
             inline: OnceLock::new(),
             settings,
         });
         let driver = |(index, commands)| Driver::new(Arc::clone(&hub), index, commands, cells);
         let drivers = inboxes.into_iter().enumerate().map(driver).collect();
         Ok((hub, drivers))
+    }
+
+    /// After anything that a [`Notifier`] announces.
+    #[inline]
+    pub fn tell_application(&self) {
+        if let Some(notifier) = self.notifier.get() {
+            notifier.notify();
+        }
     }
 
     fn home(&self, party: &Party) -> &Arc<Mailbox> {

@@ -40,7 +40,7 @@ impl Driver {
         if self.commands.look().is_some() {
             self.obey_all();
         }
-        self.cx.now = self.cx.now.max(now_ns);
+        self.cx.set_time(now_ns);
         self.accept(port, request);
     }
 

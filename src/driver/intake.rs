@@ -62,6 +62,10 @@ impl Driver {
         }
         let is_send = matches!(request.work, Work::Send(_));
         let is_open = matches!(request.gate, Gate::Open);
+        if request.deadline_ns != 0 && matches!(request.work, Work::Receive(_)) {
+            // So that one which does not wait ends in the pass that has looked for its message.
+            self.tick_at = self.tick_at.min(request.deadline_ns);
+        }
         cx.ops.admit(port, request);
         if is_open && !(is_send && cx.ops.port(port).gated_sends > 0) {
             return self.start(id);
@@ -248,5 +252,6 @@ impl Driver {
                 futex::wake(end.shared.bell.futex().0);
             }
         }
+        self.cx.hub.tell_application();
     }
 }

@@ -14,6 +14,7 @@ pub(crate) mod hub;
 mod inline;
 mod intake;
 pub(crate) mod marks;
+pub(crate) mod notifier;
 mod ops;
 pub(crate) mod party;
 pub(crate) mod ports;
@@ -92,7 +93,7 @@ impl Driver {
     /// One bounded pass. Returns how much it did.
     #[inline]
     pub fn step(&mut self, now_ns: u64) -> usize {
-        self.cx.now = self.cx.now.max(now_ns);
+        self.cx.set_time(now_ns);
         (self.passes, self.calm) = (self.passes + 1, Calm::Unknown);
         self.end_burst();
         let mut work = self.take_commands() + self.take_requests();

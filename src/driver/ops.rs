@@ -13,6 +13,11 @@ use super::request::{Done, Gate, Path, Request, Work};
 use super::session::transfers::Progress;
 use crate::error::Fault;
 use crate::memory::id::Id;
+use crate::sys::os::clock;
+
+/// Moving this much is a good part of a pass, and reading the clock is nothing beside it. So such
+/// an operation reports when it ended, and a shorter one when its last pass began.
+const TIMED_BYTES: u64 = 16 << 10;
 
 /// Names an operation, and is reached only through [`Ops`], which borrows for it.
 ///
@@ -88,6 +93,7 @@ pub(super) struct Op {
     pub value: u64,
     /// Of a receive, its place in the order of posting. Of any other, when it last made progress.
     pub stamp: u64,
+    admitted_at: u64,
     /// Why it is ending badly.
     pub fault: Option<Fault>,
     /// The last kernel that the session launched for it.
@@ -114,6 +120,7 @@ impl Op {
             next: None,
             value: 0,
             stamp: 0,
+            admitted_at: 0,
             fault: None,
             launch: None,
             request,
@@ -188,14 +195,16 @@ impl Queue {
 /// The ports of one driver.
 pub(super) struct Ops {
     pub ports: Vec<Option<Box<PortEnd>>>,
-    /// Whether any port's `owes_wake` is set.
+    /// Whether any port's `owes_wake` is set, or there is other news for the application.
     pub owes_wake: bool,
+    /// The context's time.
+    pub now: u64,
 }
 
 impl Ops {
     pub fn new() -> Self {
         // A port that has gone keeps its place until its operations have ended.
-        Self { ports: Vec::with_capacity(2 * MAX_PORTS), owes_wake: false }
+        Self { ports: Vec::with_capacity(2 * MAX_PORTS), owes_wake: false, now: 0 }
     }
 
     pub fn add_port(&mut self, end: Box<PortEnd>) -> u16 {
@@ -239,8 +248,10 @@ impl Ops {
     pub fn admit(&mut self, port: u16, request: Request) -> OpId {
         let id = self.id(port, request.serial);
         self.port(port).live += 1;
+        let now = self.now;
         let op = &mut self[id];
         debug_assert_eq!(op.state, State::Vacant);
+        op.admitted_at = now;
         (op.state, op.path, op.port) = (State::Busy, None, port);
         (op.value, op.fault, op.launch) = (0, None, None);
         op.request = request;
@@ -288,14 +299,20 @@ impl Ops {
     #[inline(always)]
     pub fn finish_run(&mut self, port: u16, peer: Id, (first, end): (u32, u32)) {
         let value = u64::from(first) << 32 | u64::from(end);
-        self.hand_over(port, Done { result: Ok(()), value, peer, slot: Done::RUN, path: None });
+        self.hand_over(
+            port,
+            Done { result: Ok(()), value, peer, duration_ns: 0, slot: Done::RUN, path: None },
+        );
     }
 
     #[inline(always)]
     fn give(&mut self, id: OpId, result: Result<(), Fault>) {
-        let Op { port, path, value, request: Request { serial, peer, .. }, .. } = self[id];
+        let Op { port, path, value, admitted_at, request: Request { serial, peer, .. }, .. } =
+            self[id];
+        let ended_at = if value < TIMED_BYTES { self.now } else { clock::deadline_ns(0) };
+        let duration_ns = ended_at.saturating_sub(admitted_at).max(1);
         self.port(port).live -= 1;
-        self.hand_over(port, Done { result, value, peer, slot: serial as u16, path });
+        self.hand_over(port, Done { result, value, peer, duration_ns, slot: serial as u16, path });
     }
 
     #[inline(always)]

@@ -136,6 +136,11 @@ impl Party {
         }
     }
 
+    pub fn introduction(&self) -> Introduction {
+        let Self { id, home, transport, instances, connection, terms, .. } = *self;
+        Introduction { id, home, transport, instances, connection, terms, name: self.name.clone() }
+    }
+
     /// Whether the peer has told us that it revoked this grant of its own.
     #[inline]
     pub fn has_revoked(&self, grant: Id) -> bool {

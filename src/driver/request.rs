@@ -237,6 +237,7 @@ pub(crate) struct Done {
     /// The bytes moved, or the word that an atomic operation found.
     pub value: u64,
     pub peer: Id,
+    pub duration_ns: u64,
     pub slot: u16,
     pub path: Option<Path>,
 }

@@ -1,5 +1,6 @@
 //! The engine: its threads, NICs, peers and memory. Any thread may call it, and every call is cold.
 
+mod connecting;
 mod event;
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
 pub(crate) mod fake;
@@ -15,11 +16,13 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+pub use connecting::Connecting;
 pub use event::PeerEvent;
 use start::Running;
 
-use crate::config::Builder;
+use crate::config::{Builder, Drive};
 use crate::control::Desk;
+use crate::driver::notifier::Notifier;
 use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::Metrics;
@@ -69,8 +72,8 @@ impl Engine {
     /// Connects to the engine that listens at `host:port`, and keeps trying while nobody does.
     ///
     /// Two engines have one connection. If they have it already, from either side, this returns
-    /// that peer. The engine's own address gives [`myself`](Self::myself). Looking a host name up
-    /// is not bounded by the timeout.
+    /// that peer. The engine's own address gives [`myself`](Self::myself).
+    /// [`start_connect`](Self::start_connect) does the same without blocking.
     ///
     /// # Errors
     ///
@@ -83,7 +86,7 @@ impl Engine {
     /// | [`TimedOut`](ErrorKind::TimedOut) | no answer came; the connection may still come about |
     /// | [`Closed`](ErrorKind::Closed) | the engine has shut down |
     pub fn connect(&self, address: impl fmt::Display, timeout: Duration) -> Result<Peer> {
-        self.desk.connect(&address.to_string(), timeout).map(|party| self.handle(party))
+        self.desk.connect(&address.to_string(), timeout, || false).map(|party| self.handle(party))
     }
 
     /// The next peer that has connected to this engine. Each is returned once.
@@ -139,6 +142,37 @@ impl Engine {
             return None;
         }
         self.desk.peer(id.0).map(|party| self.handle(party))
+    }
+
+    /// As [`peer`](Self::peer), but also one that is lost, whose [`fault`](Peer::fault) says why.
+    ///
+    /// The engine remembers the last 4,096 that it has lost, after a shutdown too.
+    pub fn known_peer(&self, id: PeerId) -> Option<Peer> {
+        if self.desk.is_inherited() {
+            return None;
+        }
+        self.desk.known_peer(id.0).map(|party| self.handle(party))
+    }
+
+    /// The engine's file descriptor for an event loop. Every call gives the same one.
+    ///
+    /// Until the first call it costs nothing. From then on a poller makes one system call for each
+    /// time that it is cleared.
+    ///
+    /// # Errors
+    ///
+    /// If the engine is inline, has shut down, or the process has no descriptor left.
+    pub fn notifier(&self) -> Result<Notifier> {
+        let (action, hub) = ("make a notifier", &self.desk.hub);
+        self.desk.check(action)?;
+        if hub.settings.drive == Drive::Inline {
+            let cause = "an inline engine has no news while its port is not polled";
+            return Err(
+                Error::new(ErrorKind::Unsupported, action, cause).remedy("use the thread drive")
+            );
+        }
+        let made = hub.notifier.get().cloned().map_or_else(Notifier::new, Ok)?;
+        Ok(hub.notifier.get_or_init(|| made).clone())
     }
 
     /// The oldest event that has not been taken, waiting for one for at most `timeout`.
@@ -197,8 +231,12 @@ impl Engine {
     }
 
     fn handle(&self, party: Arc<Party>) -> Peer {
-        Peer::new(party, self.desk.hub.clone(), Arc::new(Arc::downgrade(&self.desk)))
+        handle(&self.desk, party)
     }
+}
+
+fn handle(desk: &Arc<Desk>, party: Arc<Party>) -> Peer {
+    Peer::new(party, desk.hub.clone(), Arc::new(Arc::downgrade(desk)))
 }
 
 /// Weak, so that a peer's handle keeps no NIC open.

@@ -99,6 +99,9 @@ impl Submit for Message<'_> {
 /// than the memory, the receive fails with [`Fault::TooShort`](crate::Fault::TooShort) and the
 /// message stays. A [`Buf`](crate::Buf) offers its whole capacity, and comes back with the
 /// message's length.
+///
+/// With a [`timeout`](Self::timeout) of zero it does not wait: it takes a message that has begun to
+/// arrive, and otherwise fails with [`Fault::TimedOut`](crate::Fault::TimedOut) at once.
 #[derive(Debug)]
 #[must_use = "an operation does nothing until it is submitted"]
 pub struct Receive<'a> {
@@ -168,15 +171,19 @@ impl Submit for Receive<'_> {
             Err(reason) => return Err(self.into.reject(reason)),
         };
         let Self { into: local, peer, reduce, options } = self;
-        let target = peer.map_or((0, Id::NONE), |peer| (peer.party.home, peer.party.id));
+        let mut target = peer.map_or((0, Id::NONE), |peer| (peer.party.home, peer.party.id));
         let is_plain = options.are_plain() && reduce.is_none() && into.start.place == Place::Host;
         // SAFETY: `check` found the extent in this memory, which the next slot gets.
         if is_plain && unsafe { port.try_express(target.1, into) } {
-            return Ok(port.claim_express(local, options.tag));
+            return Ok(port.claim_express(local, target.1, options.tag));
+        }
+        let mut contested = peer.is_none() && port.has_several_drivers();
+        if contested && options.timeout.is_some_and(|timeout| timeout.is_zero()) {
+            // The first driver would time it out before another had looked.
+            (target.0, contested) = (port.driver_with_a_message(), false);
         }
         let slot = port.claim(options.tag);
         port.slot(slot).hold(local);
-        let contested = peer.is_none() && port.has_several_drivers();
         let work = Work::Receive(Intake { into, reduce, contested });
         // SAFETY: The slot holds the memory.
         Ok(unsafe { port.dispatch(slot, target, work, Gate::Open, &options) })

@@ -163,6 +163,7 @@ impl Pollers {
             self.hub.discard();
         }
         self.hub.notice_alarm.ring();
+        self.hub.tell_application();
         for port in lock(&self.ports).iter().filter_map(Weak::upgrade) {
             if port.bell.ring() {
                 futex::wake(port.bell.futex().0);

@@ -1,5 +1,7 @@
 //! What a port hands back: tokens, completions and rejections.
 
+use std::time::Duration;
+
 use crate::driver::request::Path;
 use crate::error::{Error, Fault, Rejection};
 use crate::memory::Buf;
@@ -35,7 +37,14 @@ pub struct Completion {
     /// [`Scatter`](crate::Scatter), the path that all of its writes took, if there is one.
     pub path: Option<Path>,
     /// The peer at the other end. Of a receive from any peer, the sender.
+    /// [`Engine::known_peer`](crate::Engine::known_peer) finds it, even once it is lost.
     pub peer: Option<PeerId>,
+    /// From when the engine took the operation up until it ended, however late it is collected. It
+    /// includes time behind a gate, and is exact to one pass of the poller.
+    ///
+    /// It is zero only where nothing was timed: for plain messages and receives of an inline
+    /// engine, and for an operation that no poller saw.
+    pub duration: Duration,
     /// The operation's tag, or 0.
     pub tag: u64,
     /// The buffer that moved into the operation.

@@ -227,7 +227,11 @@ impl Port {
             tokens.iter().copied().find(|&token| slots.stage(token) == Stage::Ready)
         };
         if !tokens.is_empty() {
-            self.wait_until(timeout, |slots| ended(slots).is_some());
+            // The list is gone through again only when something has ended.
+            let mut seen = None;
+            self.wait_until(timeout, |slots| {
+                seen.replace(slots.last_ready()) != seen && ended(slots).is_some()
+            });
         }
         Ok(ended(&self.slots).map(|token| self.slots.collect(token.slot())))
     }

@@ -4,6 +4,7 @@
 //! ended its operations.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
@@ -63,7 +64,8 @@ pub(crate) struct Slot {
     tag: u64,
     /// Its completion, field by field, since a copy of a whole that was written in parts stalls.
     value: u64,
-    peer: Id,
+    pub(super) peer: Id,
+    duration_ns: u64,
     path: Option<Path>,
     fault: Option<Fault>,
     buf: Option<Buf>,
@@ -156,6 +158,7 @@ impl Slots {
             tag: 0,
             value: 0,
             peer: Id::NONE,
+            duration_ns: 0,
             path: None,
             fault: None,
             buf: None,
@@ -229,7 +232,7 @@ impl Slots {
     pub fn claim_sent(&mut self, tag: u64, peer: Id, len: u64) -> Token {
         let number = self.first_free;
         let (token, slot) = self.claim(tag);
-        (slot.value, slot.peer, slot.path) = (len, peer, None);
+        (slot.value, slot.peer, slot.duration_ns, slot.path) = (len, peer, 0, None);
         self.push_ready(number);
         token
     }
@@ -276,6 +279,7 @@ impl Slots {
     pub fn make_group(&mut self, number: u16, members: usize) {
         let slot = self.at(number);
         (slot.value, slot.peer, slot.path, slot.members) = (0, Id::NONE, None, members as u16);
+        slot.duration_ns = 0;
         if members == 0 {
             self.push_ready(number);
         }
@@ -285,7 +289,7 @@ impl Slots {
     #[inline(always)]
     pub fn end_plainly(&mut self, number: u16, peer: Id, len: u64) {
         let slot = self.at(number);
-        (slot.value, slot.peer, slot.path) = (len, peer, None);
+        (slot.value, slot.peer, slot.duration_ns, slot.path) = (len, peer, 0, None);
         if slot.holds_more {
             slot.let_go();
         }
@@ -302,6 +306,7 @@ impl Slots {
     pub fn end(&mut self, done: Done) {
         let slot = self.at(done.slot);
         (slot.value, slot.peer, slot.path) = (done.value, done.peer, done.path);
+        slot.duration_ns = done.duration_ns;
         if let Err(fault) = done.result {
             (slot.fault, slot.holds_more) = (Some(fault), true);
         }
@@ -318,7 +323,8 @@ impl Slots {
     #[cold]
     pub fn end_here(&mut self, slot: u16, result: Result<(), Fault>) {
         self.at(slot).extras.latch.iter().for_each(|latch| latch.release(result));
-        self.end(Done { result, value: 0, peer: Id::NONE, slot, path: None });
+        let peer = self.at(slot).peer;
+        self.end(Done { result, value: 0, peer, duration_ns: 0, slot, path: None });
     }
 
     #[inline(always)]
@@ -335,7 +341,7 @@ impl Slots {
     #[cold]
     fn end_member(&mut self, number: u16) {
         let member = self.at(number);
-        let Slot { value, peer, path, fault, group, .. } = *member;
+        let Slot { value, peer, duration_ns, path, fault, group, .. } = *member;
         (member.fault, member.group) = (None, NONE);
         self.release(number);
         let whole = self.at(group);
@@ -346,6 +352,7 @@ impl Slots {
             whole.path = path.filter(|_| whole.value == 0 || whole.path == path);
             whole.value += value;
         }
+        whole.duration_ns = whole.duration_ns.max(duration_ns);
         whole.members -= 1;
         if whole.members == 0 {
             self.push_ready(group);
@@ -357,12 +364,17 @@ impl Slots {
         (self.first != NONE).then_some(self.first)
     }
 
+    /// It changes whenever an operation ends, as long as none is collected.
+    pub fn last_ready(&self) -> u16 {
+        self.last
+    }
+
     /// Takes the completion of a ready slot, and frees the slot.
     #[inline(always)]
     pub fn collect(&mut self, number: u16) -> Completion {
         let token = self.token(number);
         let slot = self.at(number);
-        let Slot { value, peer, path, tag, previous, next, .. } = *slot;
+        let Slot { value, peer, duration_ns, path, tag, previous, next, .. } = *slot;
         let mut result = Ok(());
         let mut buf = slot.buf.take();
         if let Some(fault) = slot.fault {
@@ -382,7 +394,8 @@ impl Slots {
             next => self.at(next).previous = previous,
         }
         let peer = (peer != Id::NONE).then_some(PeerId(peer));
-        Completion { token, result, value, path, peer, tag, buf }
+        let duration = Duration::from_nanos(duration_ns);
+        Completion { token, result, value, path, peer, duration, tag, buf }
     }
 }
 

@@ -27,6 +27,14 @@ impl Port {
         self.lanes.len() > 1
     }
 
+    /// One of the drivers at which a message waits, or the first.
+    pub(crate) fn driver_with_a_message(&self) -> usize {
+        let has_one = |&at: &usize| self.lanes[at].mailbox.counters.peers_with_messages.get() > 0;
+        // They take turns, so that one with a busy peer does not hide the others.
+        let first = (self.slots.next_serial() >> 16) as usize;
+        (first..first + self.lanes.len()).map(|at| at % self.lanes.len()).find(has_one).unwrap_or(0)
+    }
+
     /// Whether the port can take this many slots for handles of this engine.
     #[inline(always)]
     pub(crate) fn check(&self, engine: EngineId, slots: usize) -> Result<(), Rejection> {
@@ -138,9 +146,9 @@ impl Port {
     }
 
     #[inline(always)]
-    pub(crate) fn claim_express(&mut self, local: LocalMemory<'_>, tag: u64) -> Token {
+    pub(crate) fn claim_express(&mut self, local: LocalMemory<'_>, peer: Id, tag: u64) -> Token {
         let (token, slot) = self.slots.claim(tag);
-        slot.is_receive = true;
+        (slot.is_receive, slot.peer) = (true, peer);
         slot.hold(local);
         token
     }
@@ -167,6 +175,7 @@ impl Port {
         let token = self.slots.token(slot);
         let held = self.slots.at(slot);
         (held.driver, held.is_receive) = (driver as u16, matches!(work, Work::Receive(_)));
+        held.peer = peer;
         let (mut deadline_ns, mut gate, mut latch) = (0, gate, None);
         if !options.are_plain() {
             // By value, so that nothing of a plain operation has to be in memory.

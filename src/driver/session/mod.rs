@@ -130,7 +130,9 @@ impl Session {
         }
         work += self.take_reports(cx);
         if self.revocations.have_work(&self.party) {
+            let retired = self.party.counters.revocations.get();
             work += self.advance_revocations(cx);
+            cx.ops.owes_wake |= self.party.counters.revocations.get() != retired;
         }
         if !self.ready.is_empty() || self.rails.have_dead() {
             work += self.issue(cx);
@@ -342,5 +344,6 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.party.ledger.close();
+        self.party.hub.upgrade().into_iter().for_each(|hub| hub.tell_application());
     }
 }

@@ -37,6 +37,8 @@ pub(super) struct Receiving {
     /// The receive that is taking a message. Without one, chunks are dropped.
     landing: Option<Landing>,
     is_in_backlog: bool,
+    /// The peer's `has_message`.
+    shows_message: bool,
     /// How many messages have met their receives in this pass.
     pub batch: u64,
 }
@@ -64,6 +66,7 @@ impl Receiving {
             begin_at: None,
             landing: None,
             is_in_backlog: false,
+            shows_message: false,
             batch: 0,
         }
     }
@@ -177,6 +180,8 @@ impl Session {
             if matches!(frame, Frame::Begin(_)) {
                 self.receiving.begin_at = Some(at);
             }
+            cx.ops.owes_wake |= matches!(frame, Frame::Begin(_) | Frame::Whole(_));
+            self.show_backlog(cx);
         } else if matches!(frame, Frame::Begin(_)) {
             self.receiving.begin_at = None;
         }
@@ -205,7 +210,20 @@ impl Session {
                 self.fail(cx, id, cause);
             }
         }
+        self.show_backlog(cx);
         frames
+    }
+
+    /// Lets other threads see whether a message waits for a receive.
+    #[inline]
+    fn show_backlog(&mut self, cx: &mut Context) {
+        let has_message = self.receiving.has_backlog() && self.receiving.landing.is_none();
+        if std::mem::replace(&mut self.receiving.shows_message, has_message) != has_message {
+            self.party.counters.has_message.set(has_message.into());
+            let peers = &cx.hub.mailboxes[cx.index].counters.peers_with_messages;
+            peers.set(if has_message { peers.get() + 1 } else { peers.get() - 1 });
+            cx.ops.owes_wake |= has_message;
+        }
     }
 
     /// The peer is lost, so nothing more arrives.

@@ -183,16 +183,7 @@ fn a_ledger_is_closed_even_if_the_control_thread_never_hears_of_its_peer() {
     let engine = start(builder());
     let settings = engine.desk.hub.settings.clone();
     let (hub, mut drivers) = crate::driver::hub::Hub::new(settings, 0, &[false]).unwrap();
-    let known = engine.myself().unwrap().party;
-    let introduction = crate::driver::party::Introduction {
-        id: known.id,
-        home: 0,
-        transport: known.transport,
-        instances: known.instances,
-        connection: known.connection,
-        terms: known.terms,
-        name: String::new(),
-    };
+    let introduction = engine.myself().unwrap().party.introduction();
     let party = Arc::new(Party::new(&hub, introduction));
     hub.add_peer(&party).unwrap();
     hub.lose_peer(&party, Fault::PeerClosed);

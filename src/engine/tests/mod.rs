@@ -5,6 +5,7 @@ mod grants;
 mod inline;
 mod lending;
 mod memory;
+mod nonblocking;
 mod peers;
 mod rails;
 
