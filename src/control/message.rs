@@ -78,7 +78,7 @@ pub(super) struct NicCard {
 }
 
 /// One NIC of each side, as indices into their profiles.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) struct Pair {
     pub leader: u8,
     pub follower: u8,
@@ -94,9 +94,20 @@ pub(super) enum RailMessage {
     /// From the leader, whose probe has passed.
     Use { rail: u32, is_carrier: bool },
     /// The sender's end is quiet for good.
-    Down { rail: u32, reason: String },
+    Down { rail: u32, reason: String, blame: Blame },
     /// From the follower: this NIC of its own is worth another try.
     PortUp { nic: u8 },
+}
+
+/// What a rail's end says about its pair of NICs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Blame {
+    /// It may work the next time.
+    Path,
+    /// It cannot work until a setting changes, of an engine or of the fabric.
+    Settings,
+    /// It worked, and an engine chose to end the rail.
+    Nothing,
 }
 
 /// Regions and grants are named by their owner's ids.

@@ -16,6 +16,7 @@ mod message;
 mod nic;
 mod pairing;
 mod peers;
+mod probe;
 mod rails;
 mod session;
 mod socket;

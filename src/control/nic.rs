@@ -27,6 +27,7 @@ impl OpenNic {
     pub fn new(device: Arc<dyn Device>, choice: NicChoice, settings: &Settings) -> Result<Self> {
         let verbs = VerbsNic::on(device.clone(), choice.port, &settings.verbs)?;
         let cores = cores_near(&choice.name);
+        verbs.stop_links_in_background(cores.clone())?;
         let builders = Chores::new("spinlane-link", BUILDERS, cores.clone());
         Ok(Self { verbs, choice, cores, device, builders })
     }

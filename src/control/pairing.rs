@@ -14,6 +14,17 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(1);
 /// A pair that has never worked may be on two networks, and is not worth a try every second.
 const LONGEST_UNPROVEN_BACK_OFF: Duration = Duration::from_secs(60);
 
+/// Failures in a row, over about 2.5 s, before a new peer does without verbs.
+const SET_UP_TRIES: u32 = 7;
+
+/// A link that fails sooner than this has flapped.
+const STEADY: Duration = Duration::from_secs(60);
+
+/// After a pair's second flap in a row, and doubling from there. Each failure holds transfers up
+/// until the NIC has given up, so a bad pair is worse than none.
+const FIRST_FLAP_BACK_OFF: Duration = Duration::from_millis(250);
+const LONGEST_FLAP_BACK_OFF: Duration = Duration::from_secs(16);
+
 /// The links of one pair of NICs.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
@@ -27,6 +38,10 @@ struct Candidate {
     failures: u32,
     /// The last failure, until the pair works or a port comes up.
     failed_at: Option<Instant>,
+    /// Whether the last failure was one that only other settings can end.
+    is_misconfigured: bool,
+    /// How many links in a row have passed their probe and then flapped, and when the last did.
+    flaps: Option<(u32, Instant)>,
 }
 
 pub(super) struct Pairing {
@@ -50,7 +65,14 @@ impl Pairing {
             let (ours, theirs) = cards(pair);
             (!share_subnet(ours, theirs), pair.leader.abs_diff(pair.follower))
         });
-        let candidate = |pair| Candidate { pair, is_proven: false, failures: 0, failed_at: None };
+        let candidate = |pair| Candidate {
+            pair,
+            is_proven: false,
+            failures: 0,
+            failed_at: None,
+            is_misconfigured: false,
+            flaps: None,
+        };
         Self {
             candidates: pairs.into_iter().map(candidate).collect(),
             links_per_pair,
@@ -77,29 +99,44 @@ impl Pairing {
             && self.rivals(pair).all(|rival| usage(rival.pair).live == 0)
     }
 
-    /// Whether every pair has been tried, and none has worked.
+    /// Whether every pair has been tried enough, and none has worked.
     pub fn is_exhausted(&self) -> bool {
-        self.candidates.iter().all(|candidate| !candidate.is_proven && candidate.failures > 0)
+        self.candidates.iter().all(|candidate| {
+            !candidate.is_proven
+                && (candidate.is_misconfigured || candidate.failures >= SET_UP_TRIES)
+        })
     }
 
+    fn candidate(&mut self, pair: Pair) -> &mut Candidate {
+        let found = self.candidates.iter_mut().find(|candidate| candidate.pair == pair);
+        found.expect("every attempt is on one of these pairs")
+    }
+
+    /// A link has passed its probe.
     pub fn worked(&mut self, pair: Pair) {
-        for candidate in self.candidates.iter_mut().filter(|candidate| candidate.pair == pair) {
-            *candidate = Candidate { pair, is_proven: true, failures: 0, failed_at: None };
-        }
+        let candidate = self.candidate(pair);
+        (candidate.is_proven, candidate.failures, candidate.failed_at) = (true, 0, None);
     }
 
-    pub fn failed(&mut self, pair: Pair, now: Instant) {
-        for candidate in self.candidates.iter_mut().filter(|candidate| candidate.pair == pair) {
-            candidate.failures = candidate.failures.saturating_add(1);
-            candidate.failed_at = Some(now);
-        }
+    /// An attempt has failed.
+    pub fn failed(&mut self, pair: Pair, is_misconfigured: bool, now: Instant) {
+        let candidate = self.candidate(pair);
+        candidate.failures = candidate.failures.saturating_add(1);
+        (candidate.failed_at, candidate.is_misconfigured) = (Some(now), is_misconfigured);
+    }
+
+    /// A link has failed, after it had been in use for this long.
+    pub fn lost(&mut self, pair: Pair, after: Duration, now: Instant) {
+        let flaps = &mut self.candidate(pair).flaps;
+        let count = flaps.map_or(0, |(count, _)| count).saturating_add(1);
+        *flaps = (after < STEADY).then_some((count, now));
     }
 
     /// Ends the back-off of these pairs, since a port has come up.
     pub fn hasten(&mut self, is_affected: impl Fn(Pair) -> bool) {
         for candidate in self.candidates.iter_mut().filter(|candidate| is_affected(candidate.pair))
         {
-            (candidate.failures, candidate.failed_at) = (0, None);
+            (candidate.failures, candidate.failed_at, candidate.flaps) = (0, None, None);
         }
     }
 
@@ -135,7 +172,11 @@ impl Pairing {
                 false => LONGEST_UNPROVEN_BACK_OFF,
             };
             let back_off = FIRST_BACK_OFF * (1 << candidate.failures.saturating_sub(1).min(16));
-            (candidate, candidate.failed_at.map(|at| at + back_off.min(longest)))
+            let after_flaps = candidate.flaps.filter(|&(count, _)| count > 1).map(|(count, at)| {
+                let longest = if is_cut_off { LONGEST_BACK_OFF } else { LONGEST_FLAP_BACK_OFF };
+                at + (FIRST_FLAP_BACK_OFF * (1 << (count - 2).min(16))).min(longest)
+            });
+            (candidate, candidate.failed_at.map(|at| at + back_off.min(longest)).max(after_flaps))
         })
     }
 
@@ -198,7 +239,7 @@ mod tests {
                     pairing.worked(pair);
                     links.push((pair.leader, pair.follower));
                 } else {
-                    pairing.failed(pair, now);
+                    pairing.failed(pair, false, now);
                 }
             }
         }
@@ -226,10 +267,10 @@ mod tests {
     fn a_pair_that_failed_waits_for_those_that_were_never_tried() {
         let (now, pair) = (Instant::now(), |leader, follower| Pair { leader, follower });
         let mut pairing = Pairing::new(&nics(&[1, 1]), &nics(&[1, 1]), 1);
-        pairing.failed(pair(0, 0), now);
+        pairing.failed(pair(0, 0), false, now);
         let still_busy = |at| Usage { live: 0, building: usize::from(at == pair(1, 1)) };
         assert_eq!(pairing.next(now + LONGEST_BACK_OFF, still_busy), None);
-        pairing.failed(pair(1, 1), now);
+        pairing.failed(pair(1, 1), false, now);
         assert_eq!(pairing.next(now + LONGEST_BACK_OFF, |_| NONE), Some(pair(0, 1)));
     }
 
@@ -245,11 +286,28 @@ mod tests {
         let (now, pair) = (Instant::now(), Pair { leader: 0, follower: 0 });
         let mut pairing = Pairing::new(&nics(&[1]), &nics(&[1]), 1);
         pairing.worked(pair);
-        (0..100).for_each(|_| pairing.failed(pair, now));
+        (0..100).for_each(|_| pairing.failed(pair, false, now));
         assert!(!pairing.is_exhausted());
         assert_eq!(pairing.next(now, |_| NONE), None);
         assert!(!pairing.is_due(now) && pairing.is_due(now + LONGEST_BACK_OFF));
         pairing.hasten(|_| true);
         assert_eq!(pairing.next(now, |_| NONE), Some(pair));
+    }
+
+    #[test]
+    fn flaps_back_off_for_longer_beside_a_link_that_works_until_one_link_lasts() {
+        let (now, pair) = (Instant::now(), Pair { leader: 0, follower: 0 });
+        let mut pairing = Pairing::new(&nics(&[100, 101]), &nics(&[100, 101]), 1);
+        let other_works = |at| Usage { live: usize::from(at != pair), building: 0 };
+        for flaps in 1..100 {
+            pairing.worked(pair);
+            pairing.lost(pair, Duration::ZERO, now);
+            assert_eq!(pairing.next(now, other_works).is_some(), flaps == 1);
+        }
+        assert_eq!(pairing.next(now + LONGEST_FLAP_BACK_OFF / 2, other_works), None);
+        assert_eq!(pairing.next(now + LONGEST_FLAP_BACK_OFF, other_works), Some(pair));
+        assert_eq!(pairing.next(now + LONGEST_BACK_OFF, |_| NONE), Some(pair));
+        pairing.lost(pair, STEADY, now);
+        assert_eq!(pairing.next(now, other_works), Some(pair));
     }
 }

@@ -16,17 +16,14 @@ use std::time::{Duration, Instant};
 
 use super::channel::Channel;
 use super::desk::{Desk, News, Order};
-use super::message::{Message, NicCard, Pair, Profile, RailMessage};
+use super::message::{Blame, Message, NicCard, Pair, Profile, RailMessage};
 use super::pairing::{Pairing, Usage};
+use super::probe::probe;
 use crate::driver::MAX_RAILS;
 use crate::driver::hub::RailSpec;
 use crate::driver::party::Party;
-use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::transport::Link;
+use crate::error::{ErrorKind, Fault, Result};
 use crate::transport::verbs::{Card, Endpoint, NicEvent, VerbsLink};
-
-/// For NICs whose own retries take longer, or never end.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long the first link that works waits for the others, before the peer is up without them.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
@@ -36,6 +33,9 @@ const CARRIER_BACK_OFF: Duration = Duration::from_millis(100);
 
 /// The failures that an error lists.
 const MAX_REASONS: usize = 4;
+
+/// A peer's reason is cut to this many characters.
+const MAX_REASON_CHARS: usize = 512;
 
 /// What a builder hands back.
 pub(super) enum Built {
@@ -48,6 +48,8 @@ struct Rail {
     pair: Pair,
     is_carrier: bool,
     state: State,
+    /// When it passed its probe, unless its end says nothing about its pair.
+    chosen_at: Option<Instant>,
 }
 
 enum State {
@@ -75,7 +77,10 @@ pub(super) struct Rails {
     last_rail: u32,
     first_link_at: Option<Instant>,
     next_carrier_at: Option<Instant>,
-    reasons: Vec<String>,
+    /// The steps that builders have not finished, those of abandoned rails too.
+    steps: usize,
+    /// Why each pair's last attempt failed, until one works.
+    reasons: BTreeMap<Pair, (String, Blame)>,
 }
 
 impl Rails {
@@ -92,7 +97,8 @@ impl Rails {
             last_rail: 0,
             first_link_at: None,
             next_carrier_at: None,
-            reasons: Vec::new(),
+            steps: 0,
+            reasons: BTreeMap::new(),
         }
     }
 
@@ -136,10 +142,7 @@ impl Rails {
             self.rails.iter().filter(|(_, rail)| is_held(rail)).map(|(&id, _)| id).collect();
         if held.is_empty() {
             let is_over = now >= deadline || pairing.is_exhausted();
-            return is_over.then(|| match self.reasons.is_empty() {
-                true => Err("no pair of NICs answered in time".into()),
-                false => Err(format!("no pair of NICs works ({})", self.reasons.join("; "))),
-            });
+            return is_over.then(|| Err(self.explain()));
         }
         let settled_at = deadline.min(*self.first_link_at.get_or_insert(now) + SETTLING_TIME);
         if held.len() < self.rails.len() && now < settled_at {
@@ -148,6 +151,15 @@ impl Rails {
         let carrier = held[turn % held.len()];
         held.into_iter().for_each(|rail| self.choose(channel, rail, rail == carrier));
         Some(Ok(()))
+    }
+
+    fn explain(&self) -> String {
+        let reasons = self.reasons.iter().take(MAX_REASONS);
+        let reasons = reasons.map(|(&pair, (reason, _))| format!("{}: {reason}", self.name(pair)));
+        match self.reasons.is_empty() {
+            true => "no pair of NICs answered in time".into(),
+            false => format!("no pair of NICs works ({})", Vec::from_iter(reasons).join("; ")),
+        }
     }
 
     /// The peer is up.
@@ -209,7 +221,11 @@ impl Rails {
         pair: Pair,
         step: impl FnOnce() -> Result<Built> + Send + 'static,
     ) {
-        self.rails.insert(rail, Rail { pair, is_carrier: false, state: State::WithBuilder });
+        self.rails.insert(
+            rail,
+            Rail { pair, is_carrier: false, state: State::WithBuilder, chosen_at: None },
+        );
+        self.steps += 1;
         let (desk, session) = (self.desk.clone(), self.session);
         self.desk.nics[self.nics(pair).0].builders.add(move || {
             let outcome = desk.check("make a link").and_then(|()| step());
@@ -218,9 +234,11 @@ impl Rails {
     }
 
     pub fn built(&mut self, channel: &mut Channel, id: u32, outcome: Result<Built>) {
+        self.steps -= 1;
         let (usage, needs_carrier) =
             (self.usage(), self.party.is_some() && self.carrier().is_none());
-        let Some(rail) = self.rails.get_mut(&id) else { return };
+        let is_awaited = |rail: &&mut Rail| matches!(rail.state, State::WithBuilder);
+        let Some(rail) = self.rails.get_mut(&id).filter(is_awaited) else { return };
         let pair = rail.pair;
         match (outcome, &mut self.pairing) {
             (Ok(Built::Endpoint(endpoint)), _) => {
@@ -239,12 +257,24 @@ impl Rails {
                 rail.state = State::Held(link);
                 if !has_room && !needs_carrier {
                     self.rails.remove(&id);
-                    send(channel, RailMessage::Down { rail: id, reason: "it is spare".into() });
+                    send(
+                        channel,
+                        RailMessage::Down {
+                            rail: id,
+                            reason: "it is spare".into(),
+                            blame: Blame::Nothing,
+                        },
+                    );
                 } else if self.party.is_some() {
                     self.choose(channel, id, needs_carrier);
                 }
             }
-            (Err(error), _) => self.abandon(channel, id, error.to_string()),
+            (Err(error), _) => {
+                let is_set_wrong =
+                    matches!(error.kind(), ErrorKind::Config | ErrorKind::Unsupported);
+                let blame = if is_set_wrong { Blame::Settings } else { Blame::Path };
+                self.abandon(channel, id, error.to_string(), blame);
+            }
         }
     }
 
@@ -252,7 +282,11 @@ impl Rails {
         let Some(Rail { pair, state: State::Held(link), .. }) = self.rails.remove(&id) else {
             return;
         };
-        self.rails.insert(id, Rail { pair, is_carrier, state: State::Chosen(link) });
+        self.reasons.remove(&pair);
+        self.rails.insert(
+            id,
+            Rail { pair, is_carrier, state: State::Chosen(link), chosen_at: Some(Instant::now()) },
+        );
         if self.pairing.is_some() {
             send(channel, RailMessage::Use { rail: id, is_carrier });
         }
@@ -274,23 +308,24 @@ impl Rails {
                 tracing::info!(peer = party.name, link = self.name(pair), is_carrier, "link up");
                 self.desk.tell(party.id, News::LinkUp(nics.0));
             }
-            Err(error) => self.abandon(channel, id, error.to_string()),
+            Err(error) => self.abandon(channel, id, error.to_string(), Blame::Path),
         }
     }
 
     /// Gives up a rail that no driver has.
-    fn abandon(&mut self, channel: &mut Channel, id: u32, reason: String) {
+    fn abandon(&mut self, channel: &mut Channel, id: u32, reason: String, blame: Blame) {
         let Some(Rail { pair, state, .. }) = self.rails.remove(&id) else { return };
         // The peer may be writing through it already.
         drop(state);
-        tracing::debug!(link = self.name(pair), reason, "no link");
-        if self.reasons.len() < MAX_REASONS {
-            self.reasons.push(format!("{}: {reason}", self.name(pair)));
+        let last = self.reasons.insert(pair, (reason.clone(), blame));
+        match blame == Blame::Settings && last.is_none_or(|(_, last)| last != blame) {
+            true => tracing::warn!(link = self.name(pair), reason, "a pair of NICs is left out"),
+            false => tracing::debug!(link = self.name(pair), reason, "no link"),
         }
         if let Some(pairing) = &mut self.pairing {
-            pairing.failed(pair, Instant::now());
+            pairing.failed(pair, blame == Blame::Settings, Instant::now());
         }
-        send(channel, RailMessage::Down { rail: id, reason });
+        send(channel, RailMessage::Down { rail: id, reason, blame });
     }
 
     fn name(&self, pair: Pair) -> String {
@@ -306,6 +341,11 @@ impl Rails {
                     && self.rails.len() < MAX_RAILS
                     && peer < self.peer_nics.len();
                 let nic = self.desk.nics.get(own).filter(|_| is_sound).ok_or(Fault::Protocol)?;
+                if self.steps >= 2 * MAX_RAILS {
+                    let reason = "too many of its offers are still being worked on".into();
+                    send(channel, RailMessage::Down { rail, reason, blame: Blame::Path });
+                    return Ok(());
+                }
                 let nic = nic.verbs.clone();
                 self.build(rail, pair, move || {
                     let endpoint = nic.endpoint()?;
@@ -316,7 +356,10 @@ impl Rails {
             (RailMessage::Answer { rail, card }, Some(_)) => match self.rails.remove(&rail) {
                 Some(Rail { pair, state: State::Offered(endpoint), .. }) => {
                     let desk = self.desk.clone();
-                    self.build(rail, pair, move || probe(&desk, endpoint.connect(&card)?));
+                    self.build(rail, pair, move || {
+                        let mut link = Box::new(endpoint.connect(&card)?);
+                        probe(&desk, &mut link).map(|()| Built::Probed(link))
+                    });
                 }
                 Some(_) => return Err(Fault::Protocol),
                 None => {}
@@ -330,13 +373,18 @@ impl Rails {
                 Some(_) => return Err(Fault::Protocol),
                 None => {}
             },
-            (RailMessage::Down { rail, reason }, _) => {
+            (RailMessage::Down { rail, reason, blame }, _) => {
                 match (self.is_with_driver(rail), &self.party) {
                     (true, Some(party)) => {
                         self.desk.hub.rail_drained(party, rail);
-                        self.close(rail, false, true);
+                        self.close(rail, [false, true], blame);
                     }
-                    _ => self.abandon(channel, rail, reason),
+                    _ => self.abandon(
+                        channel,
+                        rail,
+                        reason.chars().take(MAX_REASON_CHARS).collect(),
+                        blame,
+                    ),
                 }
             }
             (RailMessage::PortUp { nic }, Some(pairing)) => {
@@ -357,18 +405,23 @@ impl Rails {
         let (Some(party), Some(rail)) = (&self.party, self.rails.get(&id)) else { return };
         tracing::warn!(peer = party.name, link = self.name(rail.pair), %cause, "link down");
         self.desk.tell(party.id, News::LinkDown(self.nics(rail.pair).0, cause));
-        send(channel, RailMessage::Down { rail: id, reason: cause.to_string() });
-        self.close(id, true, false);
+        let blame = if cause == Fault::ShutOut { Blame::Nothing } else { Blame::Path };
+        send(channel, RailMessage::Down { rail: id, reason: cause.to_string(), blame });
+        self.close(id, [true, false], blame);
     }
 
     /// Notes which ends have become quiet, and forgets the rail when both are.
-    fn close(&mut self, id: u32, mut here: bool, mut there: bool) {
+    fn close(&mut self, id: u32, [mut here, mut there]: [bool; 2], blame: Blame) {
         let Some(rail) = self.rails.get_mut(&id) else { return };
         if let State::Closing { is_quiet_here, is_quiet_there } = rail.state {
             (here, there) = (here | is_quiet_here, there | is_quiet_there);
         }
         rail.state = State::Closing { is_quiet_here: here, is_quiet_there: there };
+        rail.chosen_at.take_if(|_| blame == Blame::Nothing);
         if here && there {
+            if let (Some(pairing), Some(at)) = (&mut self.pairing, rail.chosen_at) {
+                pairing.lost(rail.pair, at.elapsed(), Instant::now());
+            }
             self.rails.remove(&id);
         }
     }
@@ -387,9 +440,9 @@ impl Rails {
                     match (self.is_with_driver(id), &self.party) {
                         (true, Some(party)) => {
                             self.desk.hub.shut_rail(party, id, Fault::LinkDown);
-                            self.close(id, false, false);
+                            self.close(id, [false; 2], Blame::Path);
                         }
-                        _ => self.abandon(channel, id, "its port went down".into()),
+                        _ => self.abandon(channel, id, "its port went down".into(), Blame::Path),
                     }
                 }
             }
@@ -400,25 +453,4 @@ impl Rails {
 
 fn send(channel: &mut Channel, message: RailMessage) {
     channel.send(&Message::Rail(message));
-}
-
-/// The acknowledgement shows that packets pass both ways.
-fn probe(desk: &Desk, mut link: VerbsLink) -> Result<Built> {
-    let action = "probe a link";
-    let (start, mut pause) = (Instant::now(), Duration::from_micros(50));
-    link.probe();
-    loop {
-        // Read first, so that a thread that was kept waiting still finds its answer.
-        let is_late = start.elapsed() > PROBE_TIMEOUT;
-        link.poll().map_err(|fault| Error::new(ErrorKind::Connect, action, fault))?;
-        if link.is_flushed() {
-            return Ok(Built::Probed(Box::new(link)));
-        }
-        if is_late {
-            return Err(Error::new(ErrorKind::TimedOut, action, "no answer came"));
-        }
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(20));
-        desk.check(action)?;
-    }
 }

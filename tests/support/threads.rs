@@ -2,7 +2,7 @@
 
 use std::fs;
 
-/// Whether the engines have only their pollers and control threads, and whether all threads but the
+/// Whether the engines have only their lasting threads, and whether all threads but the
 /// pollers and the caller sleep. One that only waits for a core still has work to do.
 pub fn are_cold_threads_at_rest() -> bool {
     let own = fs::read_link("/proc/thread-self").unwrap();
@@ -12,7 +12,7 @@ pub fn are_cold_threads_at_rest() -> bool {
         let Some((head, state)) = stat.rsplit_once(") ") else { return false };
         match head.split_once("(spinlane-") {
             Some((_, role)) if role.starts_with("poll") => true,
-            Some((_, role)) if !role.starts_with("ctl") => false,
+            Some((_, role)) if !role.starts_with("ctl") && !role.starts_with("stop") => false,
             _ => state.starts_with('S'),
         }
     })

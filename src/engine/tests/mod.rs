@@ -8,6 +8,7 @@ mod memory;
 mod nonblocking;
 mod peers;
 mod rails;
+mod repair;
 
 use std::io::{Read as _, Write as _};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};

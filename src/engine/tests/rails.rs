@@ -4,7 +4,7 @@ use super::*;
 use crate::sys::verbs::NicInfo;
 use crate::sys::verbs::work::Completion as Status;
 
-fn verbs(builder: Builder) -> Builder {
+pub fn verbs(builder: Builder) -> Builder {
     builder.transport(Transport::Verbs)
 }
 
@@ -13,19 +13,19 @@ fn on_network(network: u8) -> FakeSpec {
 }
 
 /// Two rails, whose NICs stand in opposite orders at the two ends.
-fn crossed() -> Fabric {
+pub fn crossed() -> Fabric {
     Fabric::new(
         &[("a0", 0), ("a1", 1), ("b0", 1), ("b1", 0)].map(|(name, at)| (name, on_network(at))),
     )
 }
 
-fn await_rails(peers: [&Peer; 2], count: u64) {
+pub fn await_rails(peers: [&Peer; 2], count: u64) {
     let is_so = |peer: &&Peer| peer.party.counters.rails_up.get() == count;
     eventually(&format!("{count} rails are up"), || peers.iter().all(is_so));
 }
 
 /// Waits until a link of this NIC has gone down, or come up.
-fn await_link(engine: &Engine, name: &str, is_up: bool) {
+pub fn await_link(engine: &Engine, name: &str, is_up: bool) {
     await_event(engine, |event| match event {
         PeerEvent::LinkUp { nic, .. } if is_up && nic == name => Some(()),
         PeerEvent::LinkDown { nic, .. } if !is_up && nic == name => Some(()),

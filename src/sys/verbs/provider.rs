@@ -172,11 +172,7 @@ pub(crate) trait Queues: Send {
 
     fn connect(&mut self, pair: usize, path: &Path) -> io::Result<()>;
 
-    /// Moves a pair to the error state, where all of its requests are flushed.
-    fn stop(&mut self, pair: usize) -> io::Result<()>;
-
-    /// Ends all work of a pair at once, with no completions.
-    fn reset(&mut self, pair: usize) -> io::Result<()>;
+    fn stopper(&self) -> Arc<dyn Stopper>;
 
     /// Posts a chain and rings one doorbell. The chain itself is free on return.
     ///
@@ -204,4 +200,14 @@ pub(crate) trait Queues: Send {
     fn clear(&mut self);
 
     fn wake_fd(&self) -> BorrowedFd<'_>;
+}
+
+/// Stops the pairs of one [`Queues`] while another thread owns them. Each call is a command to the
+/// NIC's firmware, and may block for seconds. After the queues are dropped it does nothing.
+pub(crate) trait Stopper: Send + Sync {
+    /// Moves a pair to the error state, where all of its requests are flushed.
+    fn stop(&self, pair: usize) -> io::Result<()>;
+
+    /// Ends all work of a pair at once, with no completions.
+    fn reset(&self, pair: usize) -> io::Result<()>;
 }

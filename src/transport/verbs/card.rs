@@ -26,6 +26,8 @@ pub(crate) struct Card {
     /// How many of the peer's reads this end serves at once.
     pub(super) reads_in: u8,
     pub(super) lanes: [LaneCard; 2],
+    /// The address and rkey of one packet's worth of memory, for probes.
+    pub(super) scratch: (u64, u32),
 }
 
 /// Keeps the wire's numbering apart from the public type.

@@ -2,24 +2,28 @@
 
 use std::sync::Arc;
 
+use super::alarm::Alarm;
 use super::card::{FULL_MEMBER, LaneCard};
 use super::inbox::Inbox;
 use super::link::{Hardware, VerbsLink};
-use super::nic::Alarm;
 use super::outbox::Outbox;
 use super::send_queue::{RESERVED_REQUESTS, SendQueue};
 use super::{Card, LANES, MAX_SLOTS, NOTE_RECEIVES, Slots, Source, VerbsNic};
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::provider::{GlobalRoute, PairShape, Path, Shape};
 use crate::sys::verbs::work::Access;
 use crate::sys::verbs::{GidInfo, GidKind, PortInfo, PortState};
-use crate::transport::{Lane, MIN_SLOT_BYTES};
+use crate::transport::{Keyed, MIN_SLOT_BYTES};
 
 const MESSAGE_SLOT_BYTES: u32 = 4096;
 
 /// Short messages go inline and hold no slot, so few are needed to send from.
 const MESSAGE_SEND_SLOTS: u32 = 16;
+
+/// The largest MTU of any port.
+const SCRATCH_BYTES: usize = 4096;
 
 /// By lane. On mlx5 these fill requests of 448 and 256 bytes; more would lock more memory.
 const INLINE_BYTES: [u32; 2] = [252, 60];
@@ -103,28 +107,31 @@ impl Endpoint {
             Error::new(ErrorKind::Unsupported, action, "its queues or messages are too short")
         })?;
 
-        let memory = Mapping::anonymous(sizes.iter().map(LaneSizes::bytes).sum())?;
-        let span = memory.span();
-        let source = Source::Host { address: span.ptr as u64, len: span.len as u64 };
-        // SAFETY: The memory is reached only by pointer, and is dropped after its registration.
-        let registration = unsafe { nic.register(source, true, false) }?;
+        let slots_bytes: usize = sizes.iter().map(LaneSizes::bytes).sum();
+        let memory = Mapping::anonymous(SCRATCH_BYTES + slots_bytes)?;
+        let register = |span: Span, remote| {
+            let source = Source::Host { address: span.ptr as u64, len: span.len as u64 };
+            // SAFETY: The memory is reached only by pointer, and is dropped after its registrations.
+            unsafe { nic.register(source, true, remote) }
+        };
+        let registration = register(memory.span().skip(SCRATCH_BYTES), false)?;
+        let scratch = register(memory.span().first(SCRATCH_BYTES), true)?;
         let alarm = Alarm::new(nic);
         let pairs = LANES.map(|lane| PairShape {
             send_depth: sizes[lane as usize].send_depth,
             receive_depth: sizes[lane as usize].receives() + 1,
             inline_bytes: INLINE_BYTES[lane as usize],
-            access: match lane {
-                // A probe is a write.
-                Lane::Message => Access::REMOTE_WRITE,
-                Lane::Bulk => Access::REMOTE_WRITE | Access::REMOTE_READ,
-            },
+            // Probes need both on the message lane too.
+            access: Access::REMOTE_WRITE | Access::REMOTE_READ,
         });
         let shape = Shape { cookie: alarm.cookie, port: nic.port, partition_index, pairs };
         let queues = nic.device.clone().queues(&shape);
         let queues = queues.map_err(|cause| nic.explain(action, cause))?;
+        alarm.set_stopper(queues.stopper());
 
         let mut free = registration.local();
-        let mut hardware = Hardware { queues, _registration: registration, _memory: memory, alarm };
+        let mut hardware =
+            Hardware { queues, _registration: registration, scratch, _memory: memory, alarm };
         let mut carve = |count, bytes| {
             let slots = Slots { address: free.address, count, bytes, key: free.key };
             free.address = slots.address(count);
@@ -162,6 +169,7 @@ impl Endpoint {
             max_message_bytes: port.max_message_bytes,
             reads_in: read_depth(nic, nic.limits.max_reads_in),
             lanes: [lane_card(0)?, lane_card(1)?],
+            scratch: (hardware.scratch.remote().address, hardware.scratch.remote().key),
         };
         Ok(Self { hardware, card, gid_index: gid.index, sizes, inboxes, send_slots })
     }
@@ -182,7 +190,7 @@ impl Endpoint {
             return Err(Error::new(ErrorKind::Connect, action, cause));
         }
         if let Some((cause, remedy)) = ours.mismatch(peer) {
-            return Err(Error::new(ErrorKind::Connect, action, cause).remedy(remedy));
+            return Err(Error::new(ErrorKind::Config, action, cause).remedy(remedy));
         }
         let settings = &nic.settings;
         for pair in 0..2 {
@@ -221,7 +229,9 @@ impl Endpoint {
             Outbox::new(self.send_slots[pair], slot_bytes, peer.lanes[pair].slots)
         });
         let max_piece_bytes = ours.max_message_bytes.min(peer.max_message_bytes);
-        Ok(VerbsLink::new(self.hardware, sends, outboxes, self.inboxes, max_piece_bytes))
+        let scratch = Keyed { address: peer.scratch.0, key: peer.scratch.1 };
+        let packet = (scratch, ours.mtu_bytes.min(peer.mtu_bytes).min(max_piece_bytes));
+        Ok(VerbsLink::new(self.hardware, sends, outboxes, self.inboxes, max_piece_bytes, packet))
     }
 }
 
@@ -246,9 +256,10 @@ fn pick_gid<'a>(nic: &VerbsNic, port: &'a PortInfo, action: &str) -> Result<&'a 
 fn pick_partition(nic: &VerbsNic, action: &str) -> Result<(u16, u16)> {
     let table =
         (0..=u16::MAX).map_while(|index| Some((index, nic.device.partition_key(nic.port, index)?)));
-    let mut valid = table.filter(|(_, key)| key & !FULL_MEMBER != 0);
+    let valid = table.filter(|(_, key)| key & !FULL_MEMBER != 0);
     let found = match nic.settings.pkey {
-        None => valid.next(),
+        // Two limited members cannot talk.
+        None => valid.min_by_key(|&(_, key)| key & FULL_MEMBER == 0),
         Some(wanted) => {
             valid.filter(|(_, key)| (key ^ wanted) & !FULL_MEMBER == 0).max_by_key(|&(_, key)| key)
         }

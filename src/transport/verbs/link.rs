@@ -5,17 +5,18 @@ use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
 
+use super::alarm::Alarm;
 use super::inbox::Inbox;
-use super::nic::Alarm;
 use super::outbox::Outbox;
 use super::send_queue::SendQueue;
+use super::stop::Wish;
 use super::{Registration, RequestId};
 use crate::error::Fault;
 use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::provider::{Queues, Refused};
 use crate::sys::verbs::work::{Completion, Opcode, Segment, SendFlags};
-use crate::transport::{Lane, Link, OneSided};
+use crate::transport::{Keyed, Lane, Link, OneSided};
 
 const MESSAGE: usize = Lane::Message as usize;
 pub(super) const BULK: usize = Lane::Bulk as usize;
@@ -30,6 +31,8 @@ const BULK_CREDIT_SHIFT: u32 = 16;
 pub(super) struct Hardware {
     pub queues: Box<dyn Queues>,
     pub _registration: Registration,
+    /// One packet of zeros, which the peer's probe writes and reads.
+    pub scratch: Registration,
     pub _memory: Mapping,
     pub alarm: Alarm,
 }
@@ -42,9 +45,6 @@ enum Drain {
     Markers(u8),
     /// Markers cannot tell, so the pairs must be reset.
     Blind,
-    Reset,
-    /// The device refused even that.
-    Hopeless,
 }
 
 /// A link over one pair of NICs. Dropping it needs no peer and no drain.
@@ -64,6 +64,8 @@ pub(crate) struct VerbsLink {
     /// The bytes of the reads and writes since the last signalled request.
     pub(super) unsignalled_bytes: u64,
     pub(super) max_piece_bytes: u32,
+    /// The peer's scratch memory, and the most bytes that one packet holds.
+    full_packet: (Keyed, u32),
     completions: Box<[Completion; POLL_BATCH]>,
     hardware: Hardware,
 }
@@ -75,6 +77,7 @@ impl VerbsLink {
         outboxes: [Outbox; 2],
         inboxes: [Inbox; 2],
         max_piece_bytes: u32,
+        full_packet: (Keyed, u32),
     ) -> Self {
         Self {
             sends,
@@ -87,9 +90,26 @@ impl VerbsLink {
             last_read: 0,
             unsignalled_bytes: 0,
             max_piece_bytes,
+            full_packet,
             completions: Box::new([Completion::default(); POLL_BATCH]),
             hardware,
         }
+    }
+
+    /// As [`probe`](Link::probe) on an idle link, with a full packet each way through each pair.
+    /// Returns the bytes of one.
+    pub fn probe_with_full_packets(&mut self) -> u32 {
+        let (Keyed { address, key }, (remote, len)) =
+            (self.hardware.scratch.local(), self.full_packet);
+        for lane in [MESSAGE, BULK] {
+            for opcode in [Opcode::Write, Opcode::Read] {
+                if self.fault.is_none() {
+                    self.sends[lane].push_signalled(opcode, Segment { address, len, key }, remote);
+                    self.ring(lane);
+                }
+            }
+        }
+        len
     }
 
     #[cold]
@@ -155,6 +175,7 @@ impl VerbsLink {
                 && let Drain::Markers(1..) = self.drain
             {
                 (self.drain, self.has_news) = (Drain::Blind, true);
+                self.hardware.alarm.wish(Wish::Reset);
             }
         } else if has_note {
             // A note's receive is back before its credits can be spent, which bounds the notes.
@@ -343,28 +364,28 @@ impl Link for VerbsLink {
             return;
         }
         self.fail(Fault::LinkDown);
+        if self.hardware.alarm.nic.device.is_inherited() {
+            return self.drain = Drain::Blind;
+        }
+        // The markers come first, since only the change of state is sure to flush them.
         let queues = &mut *self.hardware.queues;
-        let mut is_marked = !self.hardware.alarm.nic.device.is_inherited();
-        for lane in [MESSAGE, BULK] {
-            // Posting a receive rings no doorbell, so only the change of state is sure to flush it.
-            is_marked = is_marked && self.inboxes[lane].post_marker(queues).is_ok();
-            is_marked &= queues.stop(lane).is_ok();
-        }
-        for queue in &mut self.sends {
-            is_marked = is_marked && queue.post_marker(queues).is_ok();
-        }
+        let is_marked = !self.hardware.alarm.is_mute()
+            && self.inboxes.iter_mut().all(|inbox| inbox.post_marker(queues).is_ok())
+            && self.sends.iter_mut().all(|queue| queue.post_marker(queues).is_ok());
         self.drain = if is_marked { Drain::Markers(4) } else { Drain::Blind };
+        self.hardware.alarm.wish(if is_marked { Wish::Stop } else { Wish::Reset });
     }
 
     fn is_quiet(&mut self) -> bool {
         if let Drain::Markers(1..) = self.drain {
             self.reap();
         }
-        if self.drain == Drain::Blind {
-            let resets = [MESSAGE, BULK].map(|lane| self.hardware.queues.reset(lane).is_ok());
-            self.drain = if resets == [true; 2] { Drain::Reset } else { Drain::Hopeless };
+        let alarm = &self.hardware.alarm;
+        let is_quiet = alarm.stop().is_quiet(self.drain == Drain::Markers(0));
+        if is_quiet {
+            alarm.wish(Wish::Nothing);
         }
-        matches!(self.drain, Drain::Markers(0) | Drain::Reset)
+        is_quiet
     }
 
     fn doorbells(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! RDMA over two reliable connected queue pairs a link, one for each lane.
 //!
-//! The cold side is [`nic`], [`card`] and [`endpoint`]. The hot side is [`link`], which is made of
+//! The cold side is [`nic`], [`card`], [`endpoint`] and [`stop`]. The hot side is [`link`], which is made of
 //! a [`send_queue`], an [`outbox`] and an [`inbox`] for each lane.
 //!
 //! # Credits
@@ -13,6 +13,7 @@
 //! it holds half of a lane's credits until that receive is posted again. So no more than two notes
 //! a lane are ever under way, and the message lane keeps that many spare receives.
 
+mod alarm;
 mod card;
 mod endpoint;
 mod inbox;
@@ -21,6 +22,7 @@ mod nic;
 mod one_sided;
 mod outbox;
 mod send_queue;
+mod stop;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 

@@ -1,12 +1,11 @@
 //! One port of a NIC: registration and events. Any cold thread may use it.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use super::alarm::Alarms;
 use super::{Endpoint, Source};
 use crate::config::VerbsSettings;
 use crate::error::{Error, ErrorKind, Fault, Result, Size};
@@ -23,7 +22,7 @@ pub(crate) struct VerbsNic {
     pub(super) settings: VerbsSettings,
     name: String,
     is_soft_roce: bool,
-    alarms: Mutex<Alarms>,
+    pub(super) alarms: Arc<Alarms>,
 }
 
 /// What happened to a NIC.
@@ -55,8 +54,13 @@ impl VerbsNic {
         }
         let (name, limits, settings) = (info.name, info.limits, settings.clone());
         let (is_soft_roce, alarms) =
-            (info.vendor_id == NicInfo::SOFT_ROCE_VENDOR_ID, Mutex::default());
+            (info.vendor_id == NicInfo::SOFT_ROCE_VENDOR_ID, Arc::default());
         Ok(Arc::new(Self { device, port, limits, settings, name, is_soft_roce, alarms }))
+    }
+
+    /// From now on a thread on these cores stops the queue pairs of links that are shut.
+    pub fn stop_links_in_background(&self, cores: Vec<usize>) -> Result<()> {
+        self.alarms.start_thread(cores)
     }
 
     /// The device's name.
@@ -163,20 +167,15 @@ impl VerbsNic {
             Event::PortDown(port) => (port == self.port).then_some(NicEvent::PortDown),
             Event::AddressChanged(port) => (port == self.port).then_some(NicEvent::AddressChanged),
             Event::DeviceFatal => {
-                self.alarms().by_cookie.values().for_each(|state| state.raise(true));
+                self.alarms.raise(None, true);
                 Some(NicEvent::DeviceFatal)
             }
             Event::PairFatal(cookie) | Event::CompletionsFatal(cookie) => {
                 let is_mute = matches!(event, Event::CompletionsFatal(_));
-                self.alarms().by_cookie.get(&cookie)?.raise(is_mute);
-                Some(NicEvent::LinkFatal)
+                self.alarms.raise(Some(cookie), is_mute).then_some(NicEvent::LinkFatal)
             }
         };
         std::iter::from_fn(|| self.device.next_event()).filter_map(translate).collect()
-    }
-
-    fn alarms(&self) -> MutexGuard<'_, Alarms> {
-        self.alarms.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -196,62 +195,6 @@ impl Registration {
     /// For a peer's requests.
     pub fn remote(&self) -> Keyed {
         Keyed { address: self.address, key: self.key.as_ref().map_or(0, |key| key.remote()) }
-    }
-}
-
-#[derive(Default)]
-struct Alarms {
-    last_cookie: usize,
-    by_cookie: BTreeMap<usize, Arc<AlarmState>>,
-}
-
-/// Both flags are relaxed: each says all that there is to know, and orders nothing else.
-#[derive(Default)]
-struct AlarmState {
-    is_raised: AtomicBool,
-    is_mute: AtomicBool,
-}
-
-impl AlarmState {
-    fn raise(&self, is_mute: bool) {
-        self.is_mute.fetch_or(is_mute, Ordering::Relaxed);
-        self.is_raised.store(true, Ordering::Relaxed);
-    }
-}
-
-/// How the thread that reads a NIC's events tells a link that its queues have failed.
-pub(super) struct Alarm {
-    pub cookie: usize,
-    pub nic: Arc<VerbsNic>,
-    state: Arc<AlarmState>,
-}
-
-impl Alarm {
-    pub fn new(nic: &Arc<VerbsNic>) -> Self {
-        let mut alarms = nic.alarms();
-        alarms.last_cookie += 1;
-        let (cookie, state) = (alarms.last_cookie, Arc::<AlarmState>::default());
-        alarms.by_cookie.insert(cookie, state.clone());
-        Self { cookie, nic: nic.clone(), state }
-    }
-
-    #[inline]
-    pub fn is_raised(&self) -> bool {
-        self.state.is_raised.load(Ordering::Relaxed)
-    }
-
-    /// Whether completions may never come again.
-    pub fn is_mute(&self) -> bool {
-        self.state.is_mute.load(Ordering::Relaxed)
-    }
-}
-
-impl Drop for Alarm {
-    fn drop(&mut self) {
-        // A forked child may have inherited the lock in the hands of a thread that it lacks.
-        if !self.nic.device.is_inherited() {
-            self.nic.alarms().by_cookie.remove(&self.cookie);
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::slice;
 use super::RequestId;
 use crate::sys::verbs::provider::{Queues, Refused};
 use crate::sys::verbs::work::{Opcode, Segment, SendFlags, SendRequest};
-use crate::transport::Lane;
+use crate::transport::{Keyed, Lane};
 
 /// Places that only a slot which is already vacant, and the marker, may take.
 pub(super) const RESERVED_REQUESTS: u32 = 2;
@@ -155,6 +155,16 @@ impl SendQueue {
         }
     }
 
+    /// Adds a read or a write, and asks for its completion.
+    pub fn push_signalled(&mut self, opcode: Opcode, segment: Segment, remote: Keyed) {
+        let entry = self.chain.entry(self.staged());
+        self.push(opcode, segment, SendFlags::empty(), 0);
+        // SAFETY: The entry is ours, and no provider is reading it.
+        let request = unsafe { &mut (*entry).request };
+        (request.remote_address, request.remote_key) = (remote.address, remote.key);
+        self.signal_last();
+    }
+
     /// Asks for the completion of the last request, if that still waits for the doorbell.
     #[inline]
     pub fn signal_last(&mut self) {
@@ -200,7 +210,8 @@ impl SendQueue {
         self.rung = self.posted;
     }
 
-    /// Posts the last request of a stopped pair. Nothing is under way once it has been flushed.
+    /// Posts the last request of a pair that is about to stop. Nothing is under way once it has
+    /// completed, well or badly.
     pub fn post_marker(&mut self, queues: &mut dyn Queues) -> Result<(), Refused> {
         let mut marker = SendRequest::EMPTY;
         marker.id = RequestId::send(self.lane, 0) | RequestId::MARKER;

@@ -33,8 +33,10 @@ impl FakeDevice {
         let bell = Arc::<Bell>::default();
         let mut state = fabric.state();
         let domain = state.domains.len();
+        let is_dead = state.nics[nic].is_dead;
         state.domains.push(Domain {
             nic,
+            is_dead,
             is_open: true,
             events: VecDeque::new(),
             bell: bell.clone(),
@@ -55,8 +57,9 @@ impl Device for FakeDevice {
     fn port(&self, port: u8) -> io::Result<PortInfo> {
         let state = self.fabric.state();
         let (nic, gids) = (&state.nics[self.nic], state.gids(self.nic));
-        if nic.is_dead || port != 1 {
-            return refuse(if nic.is_dead { libc::EIO } else { libc::EINVAL });
+        state.take_command(self.domain)?;
+        if port != 1 {
+            return refuse(libc::EINVAL);
         }
         Ok(PortInfo {
             state: if nic.is_up { PortState::Active } else { PortState::Down },
@@ -97,9 +100,7 @@ impl Device for FakeDevice {
     ) -> io::Result<Box<dyn MemoryKey>> {
         let mut state = self.fabric.state();
         let ((iova, len), nic) = (source.extent(), &state.nics[self.nic]);
-        if nic.is_dead {
-            return refuse(libc::EIO);
-        }
+        state.take_command(self.domain)?;
         if !(1..=nic.spec.limits.max_registration_bytes).contains(&len)
             || (access.contains(Access::RELAXED_ORDERING) && !nic.spec.has_relaxed_ordering)
             || (access.contains(Access::REMOTE_WRITE) && !access.contains(Access::LOCAL_WRITE))

@@ -48,6 +48,8 @@ pub(crate) struct FakeSpec {
     pub has_relaxed_ordering: bool,
     pub has_peer_memory: bool,
     pub has_dma_buf: bool,
+    /// Whether a send that is posted to a stopped pair is flushed. irdma's is not.
+    pub flushes_late_sends: bool,
     /// Counts host registrations, and queues at the sizes that mlx5 gives them.
     pub locked_limit_bytes: Option<u64>,
 }
@@ -68,6 +70,7 @@ impl Default for FakeSpec {
             has_relaxed_ordering: true,
             has_peer_memory: true,
             has_dma_buf: true,
+            flushes_late_sends: true,
             locked_limit_bytes: None,
         }
     }
@@ -187,11 +190,23 @@ impl FakeFabric {
         state.nics[nic].is_lossy = true;
     }
 
-    /// Ends [`cut`](Self::cut) and [`lose_packets`](Self::lose_packets).
+    /// Drops the port's outgoing packets that hold more than this, as a switch with a low MTU does.
+    pub fn lose_packets_over(&self, name: &str, bytes: u32) {
+        let mut state = self.state();
+        let nic = state.nic_named(name);
+        state.nics[nic].longest_packet_bytes = bytes;
+    }
+
+    /// Calls `hook` before a pair is stopped or reset, with nothing locked, so that it may block.
+    pub fn before_stopping(&self, hook: impl Fn() + Send + Sync + 'static) {
+        self.state().stop_hook = Some(Arc::new(hook));
+    }
+
+    /// Ends [`cut`](Self::cut) and every loss of packets.
     pub fn heal(&self, name: &str) {
         let mut state = self.state();
         let nic = state.nic_named(name);
-        state.nics[nic].is_lossy = false;
+        (state.nics[nic].is_lossy, state.nics[nic].longest_packet_bytes) = (false, u32::MAX);
         if !std::mem::replace(&mut state.nics[nic].is_up, true) {
             state.nics[nic].gid_shift ^= 4;
             state.raise_on_nic(nic, Event::PortUp(1));
@@ -230,12 +245,20 @@ impl FakeFabric {
         }
     }
 
-    /// Kills a NIC for good: it falls silent, refuses every command and raises its event.
+    /// Kills a NIC: it falls silent, refuses every command and raises its event.
     pub fn kill(&self, name: &str) {
         let mut state = self.state();
         let nic = state.nic_named(name);
         state.nics[nic].is_dead = true;
+        state.domains.iter_mut().for_each(|domain| domain.is_dead |= domain.nic == nic);
         state.raise_on_nic(nic, Event::DeviceFatal);
+    }
+
+    /// Lets a NIC that was killed work for those who open it from now on.
+    pub fn revive(&self, name: &str) {
+        let mut state = self.state();
+        let nic = state.nic_named(name);
+        state.nics[nic].is_dead = false;
     }
 
     /// Makes NICs treat this host memory as a GPU's: only nvidia-peermem or a dma-buf reaches it.

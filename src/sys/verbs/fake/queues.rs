@@ -5,11 +5,11 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, MutexGuard};
 
-use super::Violation;
 use super::device::{FakeDevice, refuse};
 use super::state::{Bell, FIRST_PAIR_NUMBER, Pair, Phase, Set, State, Work};
+use super::{FakeFabric, Violation};
 use crate::sys::verbs::LinkLayer;
-use crate::sys::verbs::provider::{PairShape, Path, Queues, Refused, Shape};
+use crate::sys::verbs::provider::{PairShape, Path, Queues, Refused, Shape, Stopper};
 use crate::sys::verbs::work::{Completion, Opcode, ReceiveRequest, SendFlags, SendRequest};
 
 pub(super) struct FakeQueues {
@@ -33,6 +33,7 @@ fn locked_bytes(shape: &Shape) -> u64 {
 impl FakeQueues {
     pub fn new(device: Arc<FakeDevice>, shape: &Shape) -> io::Result<Self> {
         let mut state = device.fabric.state();
+        state.take_command(device.domain)?;
         let (nic, domain) = (&mut state.nics[device.nic], device.domain);
         let depths = 1..=nic.spec.limits.max_queue_depth;
         let fits = |pair: &PairShape| {
@@ -48,8 +49,8 @@ impl FakeQueues {
             return refuse(libc::EINVAL);
         }
         let (locked_bytes, inline_bytes) = (locked_bytes(shape), nic.spec.inline_bytes);
-        if nic.is_dead || !nic.lock(locked_bytes) {
-            return refuse(if nic.is_dead { libc::EIO } else { libc::ENOMEM });
+        if !nic.lock(locked_bytes) {
+            return refuse(libc::ENOMEM);
         }
         let (set, bell) = (state.sets.len(), Arc::<Bell>::default());
         state.live_sets.push(set);
@@ -88,15 +89,48 @@ impl FakeQueues {
     fn locate(&self, pair: usize) -> (MutexGuard<'_, State>, usize) {
         (self.device.fabric.state(), 2 * self.set + pair)
     }
+}
 
-    /// As `locate`, for a command, which a dead NIC refuses.
-    fn command(&self, pair: usize) -> io::Result<(MutexGuard<'_, State>, usize)> {
-        let (state, pair) = self.locate(pair);
-        if state.nics[self.device.nic].is_dead { refuse(libc::EIO) } else { Ok((state, pair)) }
+struct FakeStopper {
+    fabric: FakeFabric,
+    set: usize,
+}
+
+impl FakeStopper {
+    fn command(&self, pair: usize, act: impl FnOnce(&mut State, usize)) -> io::Result<()> {
+        let hook = self.fabric.state().stop_hook.clone();
+        hook.inspect(|hook| hook());
+        let (state, pair) = (&mut *self.fabric.state(), 2 * self.set + pair);
+        state.take_command(state.pairs[pair].domain)?;
+        if state.pairs[pair].phase != Phase::Gone {
+            act(state, pair);
+        }
+        Ok(())
+    }
+}
+
+impl Stopper for FakeStopper {
+    fn stop(&self, pair: usize) -> io::Result<()> {
+        self.command(pair, |state, pair| match state.pairs[pair].phase {
+            Phase::Ready if !state.is_instant => {
+                state.pairs[pair].phase = Phase::Stopping(state.later());
+            }
+            Phase::Stopping(_) => {}
+            _ => state.flush(pair, None),
+        })
+    }
+
+    fn reset(&self, pair: usize) -> io::Result<()> {
+        self.command(pair, State::abandon)
     }
 }
 
 impl State {
+    /// A NIC that has died refuses every command of those who had it open, even once it is back.
+    pub fn take_command(&self, domain: usize) -> io::Result<()> {
+        if self.domains[domain].is_dead { refuse(libc::EIO) } else { Ok(()) }
+    }
+
     fn violate(&mut self, violation: Violation, errno: i32) -> Result<(), Refused> {
         self.violations.push(violation);
         Err(Refused { errno })
@@ -131,6 +165,9 @@ impl State {
         }
         pair.used_sends += 1;
         let is_ready = pair.phase == Phase::Ready;
+        if !is_ready && !self.nics[pair.nic].spec.flushes_late_sends {
+            return Ok(());
+        }
         if self.is_instant
             && is_ready
             && opcode != Opcode::SendWithImmediate
@@ -190,7 +227,8 @@ impl Queues for FakeQueues {
     }
 
     fn connect(&mut self, pair: usize, path: &Path) -> io::Result<()> {
-        let (mut state, pair) = self.command(pair)?;
+        let (mut state, pair) = self.locate(pair);
+        state.take_command(self.device.domain)?;
         let (spec, gids) = (&state.nics[self.device.nic].spec, state.gids(self.device.nic));
         let is_addressed = match path.global {
             Some(route) => gids.iter().any(|gid| gid.index == route.gid_index),
@@ -208,22 +246,8 @@ impl Queues for FakeQueues {
         Ok(())
     }
 
-    fn stop(&mut self, pair: usize) -> io::Result<()> {
-        let (mut state, pair) = self.command(pair)?;
-        match state.pairs[pair].phase {
-            Phase::Ready if !state.is_instant => {
-                state.pairs[pair].phase = Phase::Stopping(state.later());
-            }
-            Phase::Stopping(_) => {}
-            _ => state.flush(pair, None),
-        }
-        Ok(())
-    }
-
-    fn reset(&mut self, pair: usize) -> io::Result<()> {
-        let (mut state, pair) = self.command(pair)?;
-        state.abandon(pair);
-        Ok(())
+    fn stopper(&self) -> Arc<dyn Stopper> {
+        Arc::new(FakeStopper { fabric: self.device.fabric.clone(), set: self.set })
     }
 
     unsafe fn post_send(

@@ -35,6 +35,7 @@ pub(super) struct State {
     pub dma_bufs: BTreeMap<RawFd, Range<u64>>,
     pub violations: Vec<Violation>,
     pub hook: Option<Box<dyn FnMut(Dma) + Send>>,
+    pub stop_hook: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 pub(super) struct Nic {
@@ -42,6 +43,7 @@ pub(super) struct Nic {
     pub spec: FakeSpec,
     pub is_up: bool,
     pub is_lossy: bool,
+    pub longest_packet_bytes: u32,
     pub is_dead: bool,
     pub gid_shift: u8,
     pub locked_bytes: u64,
@@ -53,6 +55,7 @@ pub(super) struct Nic {
 pub(super) struct Domain {
     pub nic: usize,
     pub is_open: bool,
+    pub is_dead: bool,
     pub events: VecDeque<Event>,
     pub bell: Arc<Bell>,
 }
@@ -164,6 +167,7 @@ impl Nic {
             spec,
             is_up: true,
             is_lossy: false,
+            longest_packet_bytes: u32::MAX,
             is_dead: false,
             gid_shift: 0,
             locked_bytes: 0,
@@ -198,6 +202,7 @@ impl State {
             dma_bufs: BTreeMap::new(),
             violations: Vec::new(),
             hook: None,
+            stop_hook: None,
         }
     }
 

@@ -4,7 +4,7 @@
 //! posting order, at a time that the seed chooses.
 
 use super::Violation;
-use super::state::{FIRST_PAIR_NUMBER, Pair, Phase, State};
+use super::state::{FIRST_PAIR_NUMBER, Pair, Phase, State, Work};
 use crate::sys::verbs::LinkLayer;
 use crate::sys::verbs::provider::Event;
 use crate::sys::verbs::work::{Access, Completion, Opcode, Segment, SendFlags};
@@ -46,7 +46,7 @@ impl State {
         let pair = &self.pairs[index];
         let is_stopping = matches!(pair.phase, Phase::Stopping(_));
         (is_stopping || !pair.sends.is_empty() || !pair.unplaced.is_empty())
-            && !self.nics[pair.nic].is_dead
+            && !self.domains[pair.domain].is_dead
     }
 
     fn work(&mut self, index: usize) {
@@ -88,7 +88,7 @@ impl State {
                 }
                 LinkLayer::Ethernet => has_gid == Some(true),
             };
-            let passes = !nic.is_lossy && !nic.is_dead;
+            let passes = !nic.is_lossy && !self.domains[self.pairs[from].domain].is_dead;
             (is_addressed && passes && nic.spec.network == self.nics[target].spec.network)
                 .then_some(to)
         };
@@ -98,13 +98,21 @@ impl State {
         (aim(peer)? == index && shares_partition).then_some(peer)
     }
 
+    /// Whether the packets that hold a request's bytes are short enough to get through.
+    fn fits(&self, index: usize, peer: usize, work: &Work) -> bool {
+        let from = &self.pairs[if work.opcode == Opcode::Read { peer } else { index }];
+        let packet_bytes = from.path.map_or(0, |path| path.mtu_bytes.min(work.segment.len));
+        packet_bytes <= self.nics[from.nic].longest_packet_bytes
+    }
+
     /// Fails the oldest request once the peer has been silent through all retries.
     fn time_out(&mut self, index: usize) {
         let pair = &self.pairs[index];
         let (Some(oldest), Some(path)) = (pair.sends.front(), pair.path) else { return };
         let needs_peer =
             pair.delivered == 0 || (oldest.opcode == Opcode::Read && oldest.doom.is_none());
-        if self.reach(index).is_some_and(|peer| !needs_peer || is_working(&self.pairs[peer])) {
+        let serves = |peer| is_working(&self.pairs[peer]) && self.fits(index, peer, oldest);
+        if self.reach(index).is_some_and(|peer| !needs_peer || serves(peer)) {
             self.pairs[index].stalled_since_ns = None;
             return;
         }
@@ -129,7 +137,7 @@ impl State {
             || (work.flags.contains(SendFlags::FENCE) && pair.reads_out > 0)
             || (is_read && pair.reads_out >= path.reads_out);
         let peer = self.reach(index).filter(|&peer| !must_wait && is_working(&self.pairs[peer]));
-        let Some(peer) = peer else { return false };
+        let Some(peer) = peer.filter(|&peer| self.fits(index, peer, work)) else { return false };
         self.pairs[index].reads_out += u8::from(is_read);
         let planted = self.nics[nic].write_failure.take_if(|_| is_write);
         let doom = planted.or_else(|| self.execute(index, peer).err());

@@ -8,7 +8,7 @@ use std::{fs, io, mem};
 
 use super::ffi;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::os::fork;
+use crate::sys::os::{fork, is_out_of_descriptors};
 use crate::sys::verbs::info::choose_gid;
 use crate::sys::verbs::{GidInfo, GidKind, LinkLayer, NicInfo, NicLimits, PortInfo, PortState};
 
@@ -191,6 +191,12 @@ impl Context {
 
     pub fn port(&self, number: u8) -> io::Result<PortInfo> {
         let port = self.port_attributes(number)?;
+        let rate = fs::read_to_string(self.sysfs.join(format!("ports/{number}/rate")));
+        let rate = match rate {
+            // The GID table would seem to be empty.
+            Err(cause) if is_out_of_descriptors(&cause) => return Err(cause),
+            rate => rate.ok(),
+        };
         let link_layer = match port.link_layer {
             LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
             _ => LinkLayer::InfiniBand,
@@ -199,7 +205,6 @@ impl Context {
         let gids: Vec<_> = (0..port.gid_tbl_len.min(256))
             .filter_map(|index| self.gid(number, index as u8, link_layer))
             .collect();
-        let rate = self.port_file(number, "rate");
         Ok(PortInfo {
             number,
             state: port_state(&port),

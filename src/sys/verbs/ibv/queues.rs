@@ -2,13 +2,13 @@
 
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, mem, ptr};
 
 use super::context::{check, created};
 use super::device::{RealDevice, set_nonblocking};
 use super::ffi::{self, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
-use crate::sys::verbs::provider::{PairShape, Path, Queues, Refused, Shape};
+use crate::sys::verbs::provider::{PairShape, Path, Queues, Refused, Shape, Stopper};
 use crate::sys::verbs::work::{Completion, ReceiveRequest, SendRequest};
 
 /// Credits keep a receive ready for every send. Should a NIC still find none, it asks again after
@@ -25,7 +25,7 @@ pub(super) struct RealQueues {
     channel: *mut ffi::ibv_comp_channel,
     /// Acknowledging takes a mutex, so wake-ups are counted and acknowledged in the drop.
     wake_ups: u32,
-    device: Arc<RealDevice>,
+    commands: Arc<Commands>,
 }
 
 // SAFETY: None of these objects is tied to a thread.
@@ -40,7 +40,7 @@ impl RealQueues {
             completions: ptr::null_mut(),
             channel: ptr::null_mut(),
             wake_ups: 0,
-            device,
+            commands: Arc::new(Commands { pairs: Mutex::new([ptr::null_mut(); 2]), device }),
         };
         // SAFETY: The context is open.
         this.channel = created(unsafe { ffi::ibv_create_comp_channel(context) })?.as_ptr();
@@ -55,7 +55,8 @@ impl RealQueues {
         for (pair, wanted) in shape.pairs.iter().enumerate() {
             this.create_pair(pair, shape.cookie, wanted)?;
             let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-            this.modify(pair, State::IBV_QPS_INIT, mask, |to| {
+            *this.commands.pairs() = this.pairs;
+            this.commands.modify(pair, State::IBV_QPS_INIT, mask, |to| {
                 to.pkey_index = shape.partition_index;
                 to.port_num = shape.port;
                 to.qp_access_flags = wanted.access.bits();
@@ -85,7 +86,9 @@ impl RealQueues {
                 sq_sig_all: 0,
             };
             // SAFETY: The domain and the completion queue are alive.
-            let made = unsafe { ffi::ibv_create_qp(self.device.domain.as_ptr(), &mut attributes) };
+            let made = unsafe {
+                ffi::ibv_create_qp(self.commands.device.domain.as_ptr(), &mut attributes)
+            };
             match created(made) {
                 Ok(made) => {
                     self.pairs[pair] = made.as_ptr();
@@ -97,9 +100,27 @@ impl RealQueues {
             }
         }
     }
+}
+
+/// Changes the state of the pairs, on any thread.
+struct Commands {
+    /// Null before a pair is made, and from before it is destroyed.
+    pairs: Mutex<[*mut ffi::ibv_qp; 2]>,
+    device: Arc<RealDevice>,
+}
+
+// SAFETY: libibverbs allows a pair to be modified on any thread, even while another posts to it.
+unsafe impl Send for Commands {}
+// SAFETY: As above.
+unsafe impl Sync for Commands {}
+
+impl Commands {
+    fn pairs(&self) -> MutexGuard<'_, [*mut ffi::ibv_qp; 2]> {
+        self.pairs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 
     fn modify(
-        &mut self,
+        &self,
         pair: usize,
         state: State::Type,
         mask: Mask,
@@ -112,9 +133,22 @@ impl RealQueues {
         let mut attributes: ffi::ibv_qp_attr = unsafe { mem::zeroed() };
         attributes.qp_state = state;
         fill(&mut attributes);
-        let mask = (mask | Mask::IBV_QP_STATE).0 as c_int;
-        // SAFETY: The pair is alive.
-        check(unsafe { ffi::ibv_modify_qp(self.pairs[pair], &mut attributes, mask) })
+        let (pairs, mask) = (self.pairs(), (mask | Mask::IBV_QP_STATE).0 as c_int);
+        if pairs[pair].is_null() {
+            return Ok(());
+        }
+        // SAFETY: The pair is alive while it is listed, and the lock keeps it so.
+        check(unsafe { ffi::ibv_modify_qp(pairs[pair], &mut attributes, mask) })
+    }
+}
+
+impl Stopper for Commands {
+    fn stop(&self, pair: usize) -> io::Result<()> {
+        self.modify(pair, State::IBV_QPS_ERR, Mask(0), |_| ())
+    }
+
+    fn reset(&self, pair: usize) -> io::Result<()> {
+        self.modify(pair, State::IBV_QPS_RESET, Mask(0), |_| ())
     }
 }
 
@@ -140,7 +174,7 @@ impl Queues for RealQueues {
             | Mask::IBV_QP_RQ_PSN
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
             | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.modify(pair, State::IBV_QPS_RTR, mask, |to| {
+        self.commands.modify(pair, State::IBV_QPS_RTR, mask, |to| {
             to.ah_attr.port_num = path.port;
             to.ah_attr.dlid = path.peer_lid;
             to.ah_attr.sl = path.service_level;
@@ -163,7 +197,7 @@ impl Queues for RealQueues {
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_TIMEOUT;
-        self.modify(pair, State::IBV_QPS_RTS, mask, |to| {
+        self.commands.modify(pair, State::IBV_QPS_RTS, mask, |to| {
             to.sq_psn = path.first_packet;
             to.max_rd_atomic = path.reads_out;
             to.retry_cnt = path.retry_count;
@@ -172,12 +206,8 @@ impl Queues for RealQueues {
         })
     }
 
-    fn stop(&mut self, pair: usize) -> io::Result<()> {
-        self.modify(pair, State::IBV_QPS_ERR, Mask(0), |_| ())
-    }
-
-    fn reset(&mut self, pair: usize) -> io::Result<()> {
-        self.modify(pair, State::IBV_QPS_RESET, Mask(0), |_| ())
+    fn stopper(&self) -> Arc<dyn Stopper> {
+        self.commands.clone()
     }
 
     unsafe fn post_send(&mut self, pair: usize, chain: *mut SendRequest) -> Result<(), Refused> {
@@ -225,7 +255,11 @@ impl Queues for RealQueues {
 
 impl Drop for RealQueues {
     fn drop(&mut self) {
-        let context = &self.device.context;
+        let context = &self.commands.device.context;
+        // A forked child may have inherited the lock in the hands of a thread that it lacks.
+        if !context.is_inherited() {
+            *self.commands.pairs() = [ptr::null_mut(); 2];
+        }
         for pair in self.pairs.into_iter().filter(|pair| !pair.is_null()) {
             // SAFETY: The pair is ours. Its events are acknowledged as they are read.
             context.destroy("a queue pair", || unsafe { ffi::ibv_destroy_qp(pair) });

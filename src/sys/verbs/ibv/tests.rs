@@ -26,7 +26,7 @@ mod on_verbs {
         unsafe {
             let child = libc::fork();
             if child == 0 {
-                let has_stopped = queues.stop(0).is_ok();
+                let has_stopped = queues.stopper().stop(0).is_ok();
                 drop((queues, key));
                 libc::_exit(has_stopped.into());
             }
@@ -35,7 +35,7 @@ mod on_verbs {
         }
         let mut completions = [Completion::default()];
         assert_eq!(queues.poll(&mut completions), Some(0));
-        queues.stop(0).unwrap();
+        queues.stopper().stop(0).unwrap();
         while queues.poll(&mut completions) == Some(0) {
             std::thread::yield_now();
         }

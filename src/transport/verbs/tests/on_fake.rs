@@ -180,6 +180,25 @@ fn a_fatal_event_fails_its_link_and_no_other() {
 }
 
 #[test]
+fn a_nic_that_flushes_no_late_send_is_drained_all_the_same() {
+    let spec = FakeSpec { flushes_late_sends: false, ..FakeSpec::default() };
+    for seed in 0..20 {
+        let fakes = Fakes::on(FakeFabric::new(seed), [0, 1].map(|_| (spec.clone(), cramped())));
+        let mut rig = Rig::new(&fakes, seed);
+        let (source, target) = (rig.area(0, 512), rig.area(1, 512));
+        rig.post(Direction::Write, whole(512), &source, &target);
+        rig.links[0].flush().unwrap();
+        rig.quieten(0);
+        rig.quieten(1);
+        let log = record(&fakes.fabric);
+        while fakes.fabric.step() {}
+        assert_eq!(*log.lock().unwrap(), []);
+        drop((rig, source, target));
+        fakes.finish();
+    }
+}
+
+#[test]
 fn a_port_that_flaps_is_reported_and_its_moved_gid_found() {
     let fakes = Fakes::plain(0);
     let set = crate::sys::os::event::Epoll::new().unwrap();

@@ -103,11 +103,11 @@ fn ends_that_cannot_talk_say_why() {
     let gid = |index| VerbsSettings { gid_index: Some(index), ..cramped() };
     let pkey = VerbsSettings { pkey: Some(5), ..cramped() };
     for (end, kind, hint) in [
-        ((infiniband, cramped()), ErrorKind::Connect, "is InfiniBand and the peer is RoCE v2"),
-        ((spec(), gid(2)), ErrorKind::Connect, "is RoCE v1 and the peer is RoCE v2; set gid_index"),
-        ((spec(), gid(1)), ErrorKind::Connect, "different IP versions"),
+        ((infiniband, cramped()), ErrorKind::Config, "is InfiniBand and the peer is RoCE v2"),
+        ((spec(), gid(2)), ErrorKind::Config, "is RoCE v1 and the peer is RoCE v2; set gid_index"),
+        ((spec(), gid(1)), ErrorKind::Config, "different IP versions"),
         ((spec(), gid(9)), ErrorKind::Config, "one of [0, 1, 2, 3]"),
-        ((keys(&[0x8005]), cramped()), ErrorKind::Connect, "P_Key 0x8005"),
+        ((keys(&[0x8005]), cramped()), ErrorKind::Config, "P_Key 0x8005"),
         ((spec(), pkey.clone()), ErrorKind::Config, "no member of partition 0x0005"),
         (
             (FakeSpec { max_message_bytes: 512, ..spec() }, cramped()),
@@ -118,8 +118,17 @@ fn ends_that_cannot_talk_say_why() {
         assert_refused(connect(&pair(end, (spec(), cramped()))), kind, hint);
     }
     let limited = || (keys(&[0xffff, 5]), pkey.clone());
-    assert_refused(connect(&pair(limited(), limited())), ErrorKind::Connect, "full member");
+    assert_refused(connect(&pair(limited(), limited())), ErrorKind::Config, "full member");
     Rig::new(&pair(limited(), (keys(&[0, 5, 0x8005]), pkey.clone())), 0).signal();
+}
+
+#[test]
+fn with_no_pkey_set_a_port_joins_the_first_partition_of_which_it_is_a_full_member() {
+    let fakes = with(FakeSpec { partition_keys: vec![0x7fff, 0x8005, 0x8006], ..<_>::default() });
+    assert_eq!(fakes.nic(0).endpoint().unwrap().card().partition_key, 0x8005);
+    Rig::new(&fakes, 0).signal();
+    let limited = FakeSpec { partition_keys: vec![0x8000, 0x7fff], ..<_>::default() };
+    Rig::new(&pair((limited, cramped()), (FakeSpec::default(), cramped())), 0).signal();
 }
 
 #[test]

@@ -1,0 +1,43 @@
+//! Finding out whether a new verbs link carries traffic. It runs on one of its NIC's builders.
+
+use std::time::{Duration, Instant};
+
+use super::desk::Desk;
+use crate::error::{Error, ErrorKind, Result};
+use crate::transport::Link;
+use crate::transport::verbs::VerbsLink;
+
+const ACTION: &str = "probe a link";
+
+/// For NICs whose own retries take longer, or never end.
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Empty packets go first, so that a path which drops only long ones is told from a dead one.
+pub(super) fn probe(desk: &Desk, link: &mut VerbsLink) -> Result<()> {
+    link.probe();
+    await_answer(desk, link)?;
+    let bytes = link.probe_with_full_packets();
+    await_answer(desk, link).map_err(|error| {
+        let cause = format!("empty packets pass, and packets of {bytes} bytes do not ({error})");
+        Error::new(ErrorKind::Config, "use a link", cause)
+            .remedy("raise the MTU of the switches, or lower verbs.mtu_bytes")
+    })
+}
+
+fn await_answer(desk: &Desk, link: &mut VerbsLink) -> Result<()> {
+    let (start, mut pause) = (Instant::now(), Duration::from_micros(50));
+    loop {
+        // Read first, so that a thread that was kept waiting still finds its answer.
+        let is_late = start.elapsed() > TIMEOUT;
+        link.poll().map_err(|fault| Error::new(ErrorKind::Connect, ACTION, fault))?;
+        if link.is_flushed() {
+            return Ok(());
+        }
+        if is_late {
+            return Err(Error::new(ErrorKind::TimedOut, ACTION, "no answer came"));
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(20));
+        desk.check(ACTION)?;
+    }
+}
