@@ -13,7 +13,7 @@ PUBLIC_API = .ci/public-api.py $(TARGET)/doc/spinlane
 COMPARE = .cache/bench/venv/bin/python -m benches.compare
 
 .PHONY: help demo test test-host test-loom test-verbs test-gpu lint
-.PHONY: install-c header test-c test-python public-api
+.PHONY: install-c header test-c test-python test-servers test-servers-ci public-api
 .PHONY: bench bench-gpu
 .NOTPARALLEL:
 
@@ -22,6 +22,7 @@ help:
 	@echo 'make test       all tests that need no GPU: test-host, test-c, test-loom and test-verbs'
 	@echo 'make test-gpu   the tests that need a GPU'
 	@echo 'make test-python  ruff, mypy and pytest on the wheel; downloads PyTorch and a small model'
+	@echo 'make test-servers  released vLLM and SGLang on the CPU; downloads them, and takes SERVERS'
 	@echo 'make bench      measure beside the peers, and rewrite docs/performance.md; takes ROWS'
 	@echo 'make bench-gpu  the same for the GPU rows; MERGE takes in those of another machine'
 	@echo 'make lint       rustfmt, clippy on each feature set, rustdoc, and the list of the public API'
@@ -50,6 +51,14 @@ test-c:
 test-python:
 	@.ci/setup build lint python
 	.ci/python
+
+test-servers:
+	@.ci/setup build python
+	for server in $(or $(SERVERS),vllm); do .ci/servers $$server || exit; done
+
+test-servers-ci:
+	@.ci/setup build python
+	.ci/servers vllm -m ci
 
 test-loom:
 	@.ci/setup build

@@ -1,0 +1,9 @@
+import socket
+
+import pytest
+
+
+def pytest_sessionstart():
+    # Servers listen on every address, and the tests add links and slow them down.
+    if len([name for _, name in socket.if_nameindex() if name != "lo"]) > 0:
+        pytest.exit("run these tests in a network namespace of their own, as .ci/servers does", 2)
