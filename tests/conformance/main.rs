@@ -16,6 +16,7 @@ mod lifetimes;
 mod messages;
 mod pollers;
 mod ports;
+mod segments;
 mod signals;
 #[cfg(feature = "testkit")]
 mod streams_on_gpu;

@@ -3,6 +3,7 @@
 mod door;
 mod grants;
 mod inline;
+mod keys;
 mod lending;
 mod memory;
 mod nonblocking;
