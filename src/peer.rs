@@ -10,10 +10,10 @@ use crossbeam_utils::CachePadded;
 use crate::config::{Drive, Transport};
 use crate::driver::hub::Hub;
 use crate::driver::party::Party;
+use crate::driver::request::Import;
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::memory::grants::Grantee;
 use crate::memory::id::Id;
-use crate::memory::window::Window;
 use crate::memory::{Place, Rights, Slice};
 use crate::sys::os::fork;
 use crate::wire::descriptor::Descriptor;
@@ -105,7 +105,8 @@ impl Peer {
     /// # Errors
     ///
     /// If the slice is not inside its region, the region is read-only or on a GPU and the rights do
-    /// not suit that, the region is closed, the peer has gone, or it already has `max_grants` grants.
+    /// not suit that, the edge of a segment cuts a word that is granted for atomics,
+    /// the region is closed, the peer has gone, or it already has `max_grants` grants.
     pub fn grant<'a>(&self, memory: impl Into<Slice<'a>>, rights: Rights) -> Result<Grant> {
         let slice = memory.into();
         let memory = slice.memory;
@@ -114,28 +115,30 @@ impl Peer {
         }
         let (offset, len) = slice.bounds()?;
         let start = memory.reach(offset, len, rights.may_change())?;
-        let start = start.together(len).ok_or(Rejection::SpansSegments)?;
         if rights.contains(Rights::ATOMIC) && start.place != Place::Host {
             return Err(Rejection::NeedsHostMemory.into());
         }
-        if rights.contains(Rights::ATOMIC) && !start.address.is_multiple_of(8) {
+        if rights.contains(Rights::ATOMIC) && !start.is_aligned(len, 8) {
             return Err(Rejection::Misaligned.into());
         }
         if let Some(fault) = self.fault() {
             return Err(Error::new(ErrorKind::PeerLost, "make a grant", fault));
         }
-        let keys = if self.transport() == Transport::Verbs { &*memory.keys } else { &[] };
+        let (keys, lendable) = match self.transport() {
+            Transport::Verbs => memory.keys_from(offset, self.hub.nics.len()),
+            _ => (Vec::new(), memory.lendable),
+        };
         let descriptor = Descriptor {
             issuer: self.party.instances.0,
             connection: self.party.connection,
-            grant: self.party.ledger.grant(memory, Window { start, len, rights })?,
+            grant: self.party.ledger.grant(memory, offset, len, rights)?,
             len,
             rights,
             on_gpu: start.place != Place::Host,
-            lendable: memory.lendable,
+            lendable,
             region: memory.id,
             offset,
-            keys: keys.iter().map(|keys| keys.remote.skip(offset)).collect(),
+            keys,
         };
         let grant = Grant { peer: self.clone(), descriptor };
         if !memory.grants.add(Arc::<Party>::downgrade(&self.party), grant.descriptor.grant) {
@@ -177,7 +180,7 @@ impl Peer {
             peer: party.id,
             home: party.home,
             signals: party.terms.signals,
-            descriptor: Arc::new(CachePadded::new(descriptor.clone())),
+            descriptor: Arc::new(CachePadded::new(Import::new(party, descriptor.clone()))),
         })
     }
 }
@@ -266,7 +269,7 @@ pub struct Remote {
     pub(crate) home: usize,
     pub(crate) signals: u32,
     /// Padded away from its reference counts: ports change those while drivers read it.
-    pub(crate) descriptor: Arc<CachePadded<Descriptor>>,
+    pub(crate) descriptor: Arc<CachePadded<Import>>,
 }
 
 impl Remote {

@@ -10,12 +10,21 @@ use std::sync::Arc;
 use super::message::Message;
 use super::socket::{Socket, is_hang_up};
 use crate::error::Fault;
+use crate::memory::keys::MAX_NICS;
+use crate::memory::segments::MAX_SEGMENTS;
 use crate::sys::os::socket;
-use crate::wire::control::Seal;
+use crate::wire::control::{MAX_BODY_BYTES, Seal};
 use crate::wire::handshake::Keys;
 
 /// A peer that lets more than this pile up counts as silent.
 const MAX_BACKLOG_BYTES: usize = 4 << 20;
+
+/// An attachment travels in parts of this length.
+const PART_BYTES: usize = MAX_BODY_BYTES / 2;
+
+/// The longest table of keys. A GPU's list of exports is shorter.
+const MAX_ATTACHMENT_BYTES: usize =
+    MAX_SEGMENTS * (size_of::<[u64; 2]>() + MAX_NICS * size_of::<u32>());
 
 const READ_BYTES: usize = 4096;
 
@@ -34,6 +43,10 @@ pub(super) struct Channel {
     input_fds: Vec<Vec<OwnedFd>>,
     output: VecDeque<(Vec<u8>, Vec<Arc<OwnedFd>>)>,
     backlog_bytes: usize,
+    /// How much of that is attachments. Each is sent once, so they cannot pile up.
+    attached_bytes: usize,
+    /// What has arrived for the next message, and what came with the last.
+    attachments: [Vec<u8>; 2],
     /// The first failure to send. It is reported after what the peer said before it went.
     fault: Option<Fault>,
 }
@@ -48,6 +61,8 @@ impl Channel {
             input_fds: Vec::new(),
             output: VecDeque::new(),
             backlog_bytes: 0,
+            attached_bytes: 0,
+            attachments: Default::default(),
             fault: None,
         }
     }
@@ -65,6 +80,19 @@ impl Channel {
         }
     }
 
+    /// Sends bytes of any length, which go with the next message.
+    pub fn attach(&mut self, bytes: &[u8]) {
+        for part in bytes.chunks(PART_BYTES) {
+            self.attached_bytes += part.len();
+            self.send(&Message::Attachment(part.to_vec()));
+        }
+    }
+
+    /// What was attached to the last message.
+    pub fn take_attachment(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.attachments[1])
+    }
+
     /// Whether the socket is full.
     pub fn is_backed_up(&self) -> bool {
         !self.output.is_empty()
@@ -76,6 +104,16 @@ impl Channel {
         loop {
             if let Some((message, len)) = self.inward.open(&self.input)? {
                 self.input.drain(..len);
+                let [next, last] = &mut self.attachments;
+                let Message::Attachment(part) = &message else {
+                    *last = std::mem::take(next);
+                    return Ok(Some(message));
+                };
+                if next.len() + part.len() > MAX_ATTACHMENT_BYTES {
+                    return Err(Fault::Protocol);
+                }
+                next.extend(part);
+                // As a sign of life, and so that other sockets get their turn.
                 return Ok(Some(message));
             }
             let mut bytes = [0; READ_BYTES];
@@ -109,7 +147,12 @@ impl Channel {
                 self.output.pop_front();
             }
         }
-        if self.backlog_bytes > MAX_BACKLOG_BYTES { Err(Fault::PeerSilent) } else { Ok(()) }
+        self.attached_bytes = self.attached_bytes.min(self.backlog_bytes);
+        if self.backlog_bytes - self.attached_bytes > MAX_BACKLOG_BYTES {
+            Err(Fault::PeerSilent)
+        } else {
+            Ok(())
+        }
     }
 }
 

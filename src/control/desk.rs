@@ -4,7 +4,7 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
@@ -19,6 +19,7 @@ use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::gpu::{Device, IpcExport};
 use crate::memory::MAX_GPUS;
 use crate::memory::id::{Id, Ids};
+use crate::memory::region::Memory;
 use crate::sync::lock;
 use crate::sys::os::event::EventFd;
 use crate::sys::os::fork;
@@ -44,6 +45,8 @@ pub(crate) struct Desk {
     roster: Mutex<Roster>,
     roster_changed: Condvar,
     shelf: Mutex<Shelf>,
+    /// Shared by registrations, so that none is missed by a NIC that is being reopened.
+    reopening: RwLock<()>,
     /// The GPUs for which every driver has a copier.
     gpus: Mutex<Vec<u32>>,
 }
@@ -55,6 +58,7 @@ pub(super) enum Order {
     /// The sender is dropped when it is done.
     Close(Id, Sender<()>),
     Withdraw(Id),
+    KeysRenewed,
     Built {
         session: u64,
         rail: u32,
@@ -132,14 +136,16 @@ struct Lost {
 struct Shelf {
     ids: Ids,
     lendable: HashMap<Id, Lendable>,
+    /// Those that a reopened NIC must be shown again.
+    registered: HashMap<Id, Weak<Memory>>,
 }
 
 /// What a peer on this host needs in order to map a region.
 #[derive(Clone)]
 pub(crate) enum Lendable {
     Memfd(Arc<OwnedFd>, u64),
-    /// With what keeps the allocation alive.
-    Gpu(IpcExport, Hold),
+    /// An export for each segment, and what keeps their allocations alive.
+    Gpu(Arc<[IpcExport]>, Hold),
 }
 
 /// A share in a memory's owner. Give it to [`Desk::release`], since its drop may run any code.
@@ -159,7 +165,8 @@ impl Desk {
             orders: Mutex::new(Some(Vec::new())),
             roster: Mutex::default(),
             roster_changed: Condvar::new(),
-            shelf: Mutex::new(Shelf { ids, lendable: HashMap::new() }),
+            shelf: Mutex::new(Shelf { ids, lendable: HashMap::new(), registered: HashMap::new() }),
+            reopening: RwLock::default(),
             gpus: Mutex::default(),
         }))
     }
@@ -342,13 +349,36 @@ impl Desk {
         Some(id)
     }
 
+    /// Runs `make`, which registers a memory, while no NIC is reopened.
+    pub fn register(&self, make: impl FnOnce() -> Result<Arc<Memory>>) -> Result<Arc<Memory>> {
+        let _shared = self.reopening.read().unwrap_or_else(PoisonError::into_inner);
+        let memory = make()?;
+        if !self.nics.is_empty() {
+            lock(&self.shelf).registered.insert(memory.id, Arc::downgrade(&memory));
+        }
+        Ok(memory)
+    }
+
+    /// Runs `reopen`, which puts a new device behind a NIC, and registers every memory on that.
+    /// Peers hear of the new keys before any order that follows. It may take seconds.
+    pub fn renew_keys(&self, nic: usize, reopen: impl FnOnce()) {
+        let _alone = self.reopening.write().unwrap_or_else(PoisonError::into_inner);
+        reopen();
+        let all: Vec<_> = lock(&self.shelf).registered.values().cloned().collect();
+        for memory in all.iter().filter_map(Weak::upgrade) {
+            memory.keeper.register_again(&memory, nic);
+        }
+        self.order(Order::KeysRenewed);
+    }
+
     /// Takes a memory back from the peers that have borrowed it. The caller still has its hold.
     pub fn unshelve(&self, id: Id) {
         let mut shelf = lock(&self.shelf);
         shelf.ids.give(id);
         let lendable = shelf.lendable.remove(&id);
+        let was_registered = shelf.registered.remove(&id).is_some();
         drop(shelf);
-        if lendable.is_some() {
+        if lendable.is_some() || was_registered {
             self.order(Order::Withdraw(id));
         }
     }

@@ -264,6 +264,7 @@ impl Control {
             waiters,
             peer: None,
             stage: Stage::Unadmitted,
+            keys: Default::default(),
             deadline,
             heard_at: now,
             beaten_at: now,

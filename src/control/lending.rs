@@ -22,7 +22,8 @@ use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::gpu::{Device, IpcExport, PinnedRecalls};
 use crate::memory::id::Id;
 use crate::memory::recall::PeerRecalls;
-use crate::memory::window::{Spot, Window};
+use crate::memory::segments::{MAX_SEGMENTS, Segments, View};
+use crate::memory::window::Window;
 use crate::memory::{Place, Rights};
 use crate::sync::lock;
 use crate::sys::os::memory::Mapping;
@@ -124,9 +125,10 @@ impl Lending {
         let lendable = self.desk.lendable(region).filter(|_| self.party.recalls.is_some());
         let (loan, fds) = match lendable {
             Some(Lendable::Memfd(fd, len)) => (Loan::Memfd { len }, vec![fd]),
-            Some(Lendable::Gpu(export, hold)) => {
+            Some(Lendable::Gpu(exports, hold)) => {
                 self.holds.insert(region, hold);
-                (Loan::Gpu(export), Vec::new())
+                self.channel.attach(&postcard::to_stdvec(&*exports).expect("they are plain data"));
+                (Loan::Gpu, Vec::new())
             }
             None => (Loan::None, Vec::new()),
         };
@@ -244,20 +246,17 @@ impl Lending {
             return Ok(());
         }
         let (desk, leash, session) = (self.desk.clone(), self.leash.clone(), self.session);
-        let recalls = self.party.peer_recalls.get().cloned();
+        let (recalls, attached) =
+            (self.party.peer_recalls.get().cloned(), self.channel.take_attachment());
         self.desk.mappers.add(move || {
             let unmapped = Arc::new(Unmapped { order: Mutex::new(None), leash });
             let mapped = match (loan, fd, recalls) {
                 (Loan::Memfd { len }, Some(fd), Some(_)) => map_host(fd, len),
-                (Loan::Gpu(export), _, Some(recalls)) => {
-                    map_gpu(&desk, &export, &recalls, &unmapped)
-                }
+                (Loan::Gpu, _, Some(recalls)) => map_gpu(&desk, &attached, &recalls, &unmapped),
                 _ => Err(Error::new(ErrorKind::Unsupported, "map a region", "it is not lent")),
             };
-            let outcome = mapped.map(|(start, len, mapping)| {
-                let window = Window { start, len, rights: Rights::READ };
-                Borrowed { window, _mapping: mapping, unmapped }
-            });
+            let outcome =
+                mapped.map(|(window, mapping)| Borrowed { window, _mapping: mapping, unmapped });
             desk.order(Order::Mapped { session, region, outcome });
         });
         Ok(())
@@ -329,21 +328,30 @@ impl Drop for Lending {
     }
 }
 
-type Mapped = (Spot, u64, Box<dyn Any + Send>);
+/// A window, and what keeps it valid.
+type Mapped = (Window, Box<dyn Any + Send>);
 
 fn map_host(fd: OwnedFd, len: u64) -> Result<Mapped> {
     let mapping = Mapping::peer(fd, len as usize)?;
     mapping.populate()?;
-    Ok((Spot { address: mapping.range().0, place: Place::Host }, len, Box::new(mapping)))
+    let start = View::at(mapping.range().0, Place::Host);
+    Ok((Window { start, len, rights: Rights::READ }, Box::new(mapping)))
 }
 
 /// Maps it for a GPU that the engine already uses, if it can: another would cost a CUDA context.
 fn map_gpu(
     desk: &Desk,
-    export: &IpcExport,
+    attached: &[u8],
     recalls: &Arc<PeerRecalls>,
     unmapped: &Arc<Unmapped>,
 ) -> Result<Mapped> {
+    let malformed =
+        || Error::new(ErrorKind::BadDescriptor, "map a region", "its segments are not valid");
+    // Counted first, so that no more are made than a region has.
+    let (count, _) = postcard::take_from_bytes::<usize>(attached).map_err(|_| malformed())?;
+    let exports = (count <= MAX_SEGMENTS).then(|| postcard::from_bytes(attached).ok()).flatten();
+    let exports: Vec<IpcExport> = exports.ok_or_else(malformed)?;
+    let export = exports.first().ok_or_else(malformed)?;
     let mut devices = desk.gpus().into_iter().map(Device::open).collect::<Result<Vec<_>>>()?;
     devices.sort_by_key(|device| device.uuid() != export.uuid);
     let device = match devices.into_iter().next() {
@@ -353,9 +361,16 @@ fn map_gpu(
     if let pinned @ None = &mut *lock(&unmapped.leash.pinned) {
         *pinned = Some(device.pin_recalls(recalls)?);
     }
-    let mut imported = device.import_ipc(export)?;
-    imported.keep_until_closed(unmapped.clone());
+    let (imports, ranges) = device.import_all(&exports, unmapped.clone())?;
     desk.use_gpu(&device)?;
-    let start = Spot { address: imported.address(), place: Place::Gpu(device.ordinal()) };
-    Ok((start, export.len, Box::new(imported)))
+    let (segments, place) =
+        (Arc::new(Segments::new(&ranges).ok_or_else(malformed)?), Place::Gpu(device.ordinal()));
+    let start = match ranges[..] {
+        [(address, _)] => View::at(address, place),
+        _ => View::of(&segments, place),
+    };
+    #[allow(unsafe_code)]
+    // SAFETY: The table goes with the mappings.
+    let window = unsafe { Window::new(start, segments.bytes(), Rights::READ) };
+    Ok((window, Box::new((imports, segments))))
 }

@@ -9,16 +9,13 @@ use crate::config::Transport;
 use crate::driver::MAX_RAILS;
 use crate::driver::party::Terms;
 use crate::error::Fault;
-use crate::gpu::IpcExport;
 use crate::memory::id::Id;
+use crate::memory::keys::MAX_NICS;
 use crate::transport::verbs::Card;
 use crate::wire::handshake::{Door, SessionId};
 
 /// Names one run of an engine. Of two engines, the one with the lower instance *leads*.
 pub(crate) type Instance = [u8; 16];
-
-/// The most NICs that an engine may state.
-pub(super) const MAX_NICS: usize = 64;
 
 /// The longest name of a NIC or a group.
 const MAX_NAME_BYTES: usize = 64;
@@ -52,6 +49,9 @@ pub(super) enum Message {
     Segment,
     /// All that follows it there.
     Loan(LoanMessage),
+    Keys(KeyMessage),
+    /// More of what is attached to the next other message, which is too long for one.
+    Attachment(Vec<u8>),
 }
 
 /// What an engine says about itself.
@@ -150,8 +150,34 @@ pub(super) enum Loan {
     Memfd {
         len: u64,
     },
-    Gpu(IpcExport),
+    /// An `IpcExport` for each segment is attached.
+    Gpu,
     None,
+}
+
+/// On verbs. Regions and grants are named by their owner's ids.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum KeyMessage {
+    Ask {
+        region: Id,
+        grant: Id,
+    },
+    /// The grant is dead.
+    Deny {
+        grant: Id,
+    },
+    /// The table is attached. `nics` has a bit for each NIC whose keys it holds.
+    Table {
+        region: Id,
+        segments: usize,
+        nics: u64,
+    },
+    /// The region has gone.
+    Withdraw {
+        region: Id,
+    },
+    /// A NIC has been reopened, so any key may be old. It comes before any rail on that NIC.
+    Renewed,
 }
 
 /// Why a write failed, as far as its target can use it.

@@ -10,6 +10,7 @@ mod desk;
 mod dial;
 mod doorman;
 mod greeting;
+mod keys;
 mod lending;
 mod listen;
 mod message;

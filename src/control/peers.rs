@@ -7,7 +7,7 @@ use super::desk::Refused;
 use super::greeting::random_bytes;
 use super::later;
 use super::lending::Lending;
-use super::message::Message;
+use super::message::{KeyMessage, Message};
 use super::session::{End, Session};
 use super::thread::Control;
 use crate::config::Transport;
@@ -166,9 +166,12 @@ impl Control {
             Notice::Lend { peer, region } => self.with_peer(peer, |session| {
                 session.lending().into_iter().for_each(|lending| lending.lend(region));
             }),
-            Notice::Borrow { peer, region, grant } => self.with_peer(peer, |session| {
-                session.lending().into_iter().for_each(|lending| lending.ask(region, grant));
-            }),
+            Notice::Borrow { peer, region, grant } => {
+                self.with_peer(peer, |session| match session.lending() {
+                    Some(lending) => lending.ask(region, grant),
+                    None => session.channel.send(&Message::Keys(KeyMessage::Ask { region, grant })),
+                })
+            }
             Notice::WriteFailed { peer, grant, fault } => match self.peers.get(&peer) {
                 Some(known) if known.party.transport == Transport::Local => {
                     self.desk.tell(peer, super::News::WriteFailed(grant, fault));

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use super::channel::Channel;
 use super::desk::{News, Refused, Reply};
 use super::greeting::Trouble;
+use super::keys::KeyTables;
 use super::lending::Lending;
 use super::message::{Message, Profile};
 use super::rails::Rails;
@@ -43,6 +44,7 @@ pub(super) struct Session {
     pub is_inbound: bool,
     pub peer: Option<Profile>,
     pub stage: Stage,
+    pub keys: KeyTables,
     /// For the set-up.
     pub deadline: Instant,
     pub heard_at: Instant,
@@ -170,8 +172,11 @@ impl Control {
             } else if let Some(lending) = session.lending()
                 && let Some(message) = lending.channel.receive()?
             {
-                let Message::Loan(message) = message else { return Err(Fault::Protocol.into()) };
-                lending.receive(message)?;
+                match message {
+                    Message::Loan(message) => lending.receive(message)?,
+                    Message::Attachment(_) => {}
+                    _ => return Err(Fault::Protocol.into()),
+                }
             } else {
                 return self.look_at_clock(session, now);
             }
@@ -235,6 +240,11 @@ impl Control {
                 if let Some((rails, channel)) = session.rails() {
                     rails.receive(channel, message)?;
                 }
+            }
+            (Message::Attachment(_), Stage::Up { .. }) => {}
+            (Message::Keys(message), Stage::Up { party, rails: Some(_), .. }) => {
+                let with = (&*self.desk.hub, &**party, peer.nics.len());
+                session.keys.receive(&mut session.channel, with, message)?;
             }
             (Message::WriteFailed { grant, cause }, Stage::Up { party, .. }) => {
                 self.desk.tell(party.id, News::WriteFailed(grant, cause.fault()));

@@ -82,7 +82,7 @@ fn withdrawn_loan() -> (Arc<Desk>, Lending, Id, Weak<()>, Channel) {
     let (party, [near, far]) = (Arc::new(Party::new(&hub, who)), channels());
     let (desk, owner) = (Desk::new(hub, Vec::new()).unwrap(), Arc::new(()));
     let (export, watched) = (postcard::from_bytes(&[0; 256]).unwrap(), Arc::downgrade(&owner));
-    let region = desk.shelve(Some(Lendable::Gpu(export, owner))).unwrap();
+    let region = desk.shelve(Some(Lendable::Gpu(Arc::new([export]), owner))).unwrap();
     let mut lending = Lending::new(desk.clone(), party, 0, near);
     lending.lend(region);
     lending.receive(LoanMessage::Answer { region, is_mapped: true }).unwrap();

@@ -12,7 +12,7 @@ use super::greeting::{Greeting, random_bytes};
 use super::listen::Listeners;
 use super::message::Profile;
 use super::peers::Known;
-use super::session::Session;
+use super::session::{Session, Stage};
 use crate::driver::party::Terms;
 use crate::error::{Error, Fault, Result};
 use crate::memory::id::{Id, Ids};
@@ -221,6 +221,16 @@ impl Control {
             Order::Withdraw(region) => {
                 let loans = self.sessions.values_mut().filter_map(|session| session.lending());
                 loans.for_each(|lending| lending.withdraw(region));
+                for session in self.sessions.values_mut() {
+                    session.keys.withdraw(&mut session.channel, region);
+                }
+            }
+            Order::KeysRenewed => {
+                for session in self.sessions.values_mut() {
+                    if let Stage::Up { rails: Some(_), .. } = session.stage {
+                        session.keys.renew(&mut session.channel);
+                    }
+                }
             }
             Order::Built { session, rail, outcome } => self.with_session(session, |session| {
                 if let Some((rails, channel)) = session.rails() {

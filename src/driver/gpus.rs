@@ -6,6 +6,8 @@ use crate::error::Fault;
 use crate::gpu::copier::{Copier, Stage, Ticket};
 use crate::memory::MAX_GPUS;
 use crate::memory::batch::{Batch, Side};
+use crate::memory::parts::{End, with_part};
+use crate::memory::segments::{Position, View};
 use crate::memory::span::Span;
 use crate::reduce::{Element, Reduce};
 
@@ -31,11 +33,14 @@ pub(super) struct Launch {
 pub(super) struct Gathered {
     stage: Stage,
     len: usize,
+    /// Among many segments it takes several launches: how far those have come, and the last.
+    at: Position,
+    pub is_whole: bool,
     pub launch: Launch,
 }
 
 impl Gathered {
-    /// The packed bytes, once the launch has finished.
+    /// The packed bytes, once it is whole and the launch has finished.
     pub fn span(&self) -> Span {
         self.stage.span.first(self.len)
     }
@@ -144,41 +149,50 @@ impl Gpus {
         &mut self,
         gpu: u32,
         batch: Batch<'_>,
-        from: Side,
-        to: u64,
+        [from, to]: [Side; 2],
     ) -> Attempt<Launch> {
         if self.ready(gpu, batch.index().len())?.is_none() {
             return Ok(None);
         }
         // SAFETY: There is room, and the caller vouches for the pieces.
-        self.launch(gpu, |copier| unsafe { copier.copy_unordered(batch, from, Side::Placed(to)) })
-            .map(Some)
+        self.launch(gpu, |copier| unsafe { copier.copy_unordered(batch, from, to) }).map(Some)
     }
 
-    /// Packs pieces into a staging slot, which the caller gives to [`release`](Self::release). It
-    /// may run beside earlier launches.
+    /// Packs pieces into a staging slot, or the next part of them into the one that is there. The
+    /// caller gives that to [`release`](Self::release), also after a failure. It may run beside
+    /// earlier launches.
     ///
     /// # Safety
     ///
-    /// The source pieces stay valid until the launch has an outcome, and fit in a staging slot.
-    pub unsafe fn gather(&mut self, gpu: u32, batch: Batch<'_>, from: u64) -> Attempt<Gathered> {
-        let Some(state) = self.ready(gpu, batch.index().len())? else { return Ok(None) };
-        let stage = (state.gathered < MAX_GATHERED).then(|| state.copier.stage()).flatten();
-        let Some(stage) = stage else { return Ok(None) };
-        state.gathered += 1;
-        let to = Side::Packed(stage.span.ptr as u64);
-        // SAFETY: There is room, the slot is leased, and the caller vouches for the pieces.
-        let launched = self
-            .launch(gpu, |copier| unsafe { copier.copy_unordered(batch, Side::Placed(from), to) });
-        let len = batch.bytes() as usize;
-        let gathered = |launch| Gathered { stage, len, launch };
-        match launched {
-            Ok(launch) => Ok(Some(gathered(launch))),
-            Err(fault) => {
-                self.release(gathered(Launch { gpu, ticket: 0 }));
-                Err(fault)
+    /// The source pieces stay valid until the launch has an outcome, and fit in a staging slot. A
+    /// slot that is there is not whole, and is for these pieces.
+    pub unsafe fn gather(
+        &mut self,
+        gpu: u32,
+        batch: Batch<'_>,
+        from: View<'_>,
+        gathered: &mut Option<Gathered>,
+    ) -> Attempt<Launch> {
+        let gathered = match gathered {
+            Some(begun) => begun,
+            None => {
+                let Some(state) = self.ready(gpu, batch.index().len())? else { return Ok(None) };
+                let stage = (state.gathered < MAX_GATHERED).then(|| state.copier.stage()).flatten();
+                let Some(stage) = stage else { return Ok(None) };
+                state.gathered += 1;
+                let (len, at, launch) =
+                    (batch.bytes() as usize, Position::default(), Launch { gpu, ticket: 0 });
+                gathered.insert(Gathered { stage, len, at, is_whole: false, launch })
             }
-        }
+        };
+        let ends = [End::Placed(from), End::Packed(gathered.stage.span.ptr as u64)];
+        // SAFETY: The slot is leased, and the caller vouches for the pieces.
+        let launch = with_part(&mut gathered.at, batch, ends, |part, sides| unsafe {
+            self.copy(gpu, part, sides)
+        })?;
+        gathered.launch = launch.unwrap_or(gathered.launch);
+        gathered.is_whole = gathered.at.is_at_end(batch);
+        Ok(launch)
     }
 
     /// Gives a slot back, even while its launch is running.

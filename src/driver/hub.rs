@@ -67,7 +67,8 @@ pub(crate) enum Notice {
     PeerGone { peer: Id },
     /// Lend this region of ours to the peer, and record the answer in [`Party::lent`]. It may repeat.
     Lend { peer: Id, region: Id },
-    /// Ask the peer for the region behind its grant, and record the answer in [`Party::borrowed`].
+    /// Ask the peer for the region behind its grant, and record the answer in [`Party::borrowed`],
+    /// or on verbs in [`Party::keys`].
     /// It may repeat. If the grant is dead, call [`Hub::refuse_borrow`], which leaves the region open
     /// to a later request.
     Borrow { peer: Id, region: Id, grant: Id },

@@ -9,6 +9,7 @@ use super::hub::Hub;
 use crate::config::{Settings, Transport};
 use crate::error::Fault;
 use crate::memory::id::{Id, MAX_ENTRIES};
+use crate::memory::keys::PeerKeys;
 use crate::memory::ledger::Ledger;
 use crate::memory::recall::{PeerRecalls, Recalls};
 use crate::memory::region::EngineId;
@@ -101,6 +102,8 @@ pub(crate) struct Party {
     pub recalls_fd: Mutex<Option<OwnedFd>>,
     /// How it takes back what we copy from. Without this nothing is borrowed.
     pub peer_recalls: OnceLock<Arc<PeerRecalls>>,
+    /// On verbs: its keys that no descriptor holds.
+    pub keys: PeerKeys,
     pub counters: PeerCounters,
 }
 
@@ -125,6 +128,7 @@ impl Party {
             revoked: Words::new(only_on(Transport::Verbs, terms.max_grants as usize)),
             lent: Windows::new(only_on(Transport::Shm, hub.settings.max_regions)),
             borrowed: Windows::new(only_on(Transport::Shm, terms.max_regions as usize)),
+            keys: PeerKeys::default(),
             counters: PeerCounters::default(),
             id,
             home,

@@ -9,13 +9,19 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
+use super::party::Party;
+use crate::config::Transport;
 use crate::error::Fault;
 use crate::gpu::{Event, Latch, Trigger};
+use crate::memory::Place;
 use crate::memory::id::Id;
+use crate::memory::keys::{Keyed, Keys, RemoteKeys};
 use crate::memory::ledger::Ledger;
 use crate::memory::plan::Shape;
 use crate::memory::region::Memory;
+use crate::memory::segments::View;
 use crate::memory::window::Spot;
 use crate::reduce::{Element, Reduce};
 use crate::transport::Direction;
@@ -147,19 +153,107 @@ pub(crate) struct Extent {
     pub len: u64,
 }
 
+/// A peer's grant, as its operations hold it.
+#[derive(Clone, Debug)]
+pub(crate) struct Import {
+    descriptor: Descriptor,
+    /// On verbs: where the table of its region is, or will be once it is asked for.
+    table: Option<Arc<RemoteKeys>>,
+}
+
+impl Deref for Import {
+    type Target = Descriptor;
+
+    #[inline]
+    fn deref(&self) -> &Descriptor {
+        &self.descriptor
+    }
+}
+
+/// How the peer's NICs address a grant.
+pub(super) enum Rkeys<'a> {
+    /// By the descriptor's own keys, if it has any.
+    Listed(&'a [Keyed]),
+    /// With the grant's bytes among the peer's segments.
+    Table(View<'a>, &'a Keys),
+}
+
+impl Import {
+    pub fn new(party: &Party, descriptor: Descriptor) -> Self {
+        let table = (party.transport == Transport::Verbs).then(|| party.keys.of(descriptor.region));
+        Self { descriptor, table }
+    }
+
+    /// Its keys, unless the peer must be asked for them.
+    #[inline]
+    pub(super) fn rkeys(&self, party: &Party) -> Option<Rkeys<'_>> {
+        let renewals = party.keys.renewals();
+        if renewals == 0 && !self.lendable {
+            return Some(Rkeys::Listed(&self.keys));
+        }
+        self.latest_table(renewals)
+    }
+
+    /// As [`rkeys`](Self::rkeys), for a stripe that a rail has been given. A renewal since then is
+    /// of some other NIC, or has ended that rail.
+    #[inline]
+    pub(super) fn given_rkeys(&self, party: &Party) -> Rkeys<'_> {
+        self.rkeys(party).or_else(|| self.latest_table(0)).unwrap_or(Rkeys::Listed(&self.keys))
+    }
+
+    fn latest_table(&self, renewals: u64) -> Option<Rkeys<'_>> {
+        let (segments, keys) = self.table.as_ref()?.get(renewals)?;
+        // The port checked the pieces against the descriptor, so this checks the descriptor.
+        Some(match self.offset + self.len <= segments.bytes() {
+            true => Rkeys::Table(View::of(segments, Place::Host).skip(self.offset), keys),
+            false => Rkeys::Listed(&[]),
+        })
+    }
+}
+
+impl Rkeys<'_> {
+    /// A bit for each of the peer's NICs that has them.
+    #[inline]
+    pub fn nics(&self) -> u64 {
+        match self {
+            Self::Listed(keys) => !u64::MAX.unbounded_shl(keys.len() as u32),
+            Self::Table(_, keys) => keys.nics(),
+        }
+    }
+
+    /// The grant as this NIC addresses it, if it has ever had keys.
+    #[inline]
+    pub fn view(&self, nic: usize) -> Option<View<'_>> {
+        match self {
+            Self::Listed(keys) => keys.get(nic).map(|keyed| View::at(keyed.address, Place::Host)),
+            Self::Table(view, _) => Some(*view),
+        }
+    }
+
+    /// The key of a NIC that has a [`view`](Self::view).
+    #[inline]
+    pub fn get(&self, nic: usize, segment: usize) -> u32 {
+        match self {
+            Self::Listed(keys) => keys[nic].key,
+            Self::Table(_, keys) => keys.get(nic, segment),
+        }
+    }
+}
+
 /// The two ends of a read or a write.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     pub direction: Direction,
     pub local: Held<Memory>,
     pub local_offset: u64,
-    pub remote: Held<Descriptor>,
+    pub remote: Held<Import>,
     pub remote_offset: u64,
 }
 
 impl Route {
-    pub(super) fn local_start(&self) -> Spot {
-        self.local.start.skip(self.local_offset)
+    #[inline]
+    pub(super) fn local_start(&self) -> View<'static> {
+        self.local.get().view(self.local_offset)
     }
 }
 

@@ -37,8 +37,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the range is not mapped and writable, or the engine has `max_regions` already. Also if a
-    /// NIC refuses host memory and verbs is the only transport, or refuses GPU memory under
+    /// If the range is not mapped and writable, or the engine has `max_regions` already. Also if
+    /// every NIC refuses host memory and verbs is the only transport, or refuses GPU memory under
     /// [`require_gpudirect`](crate::Builder::require_gpudirect).
     ///
     /// # Safety

@@ -13,9 +13,11 @@ use crate::error::{Error, ErrorKind, Result, Size};
 use crate::gpu::Device;
 use crate::memory::Place;
 use crate::memory::id::Id;
-use crate::memory::region::{Keeper, Keys, Memory};
+use crate::memory::keys::Keys;
+use crate::memory::region::{Keeper, Memory};
 use crate::memory::segments::Segments;
 use crate::memory::window::Spot;
+use crate::sync::lock;
 use crate::transport::verbs::{Registration, Source};
 
 /// How long a call that finds no memory waits for what was dropped before it. A test must not
@@ -41,91 +43,128 @@ pub(super) struct Backing {
     pub memfd: Option<Arc<OwnedFd>>,
 }
 
-/// Registers memory with every NIC or with none, and gives it an id.
+/// Registers memory with each NIC that takes it, and gives it an id.
 ///
 /// # Safety
 ///
-/// The range may be read, and unless it is read-only written, until its owner is dropped.
+/// The ranges may be read, and unless they are read-only written, until their owner is dropped.
 pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Result<Arc<Memory>> {
     let Backing { place, ranges, owner, memfd } = backing;
-    let (start, len) = (Spot { address: ranges[0].0, place }, ranges[0].1);
+    let hold: Hold = Arc::new(Mutex::new(Owner(Some(owner))));
     let too_long =
         || Error::new(ErrorKind::InvalidInput, "register memory", "its total length overflows");
     let segments =
         (ranges.len() > 1).then(|| Segments::new(&ranges).ok_or_else(too_long)).transpose()?;
-    let hold: Hold = Arc::new(Mutex::new(Owner(Some(owner))));
+    let len = segments.as_ref().map_or(ranges[0].1, Segments::bytes);
     let settings = &desk.hub.settings;
     let may_lend = role != Role::Pool && len > 0 && settings.transports.contains(&Transport::Shm);
-    let (registered, lendable, is_required) = match start.place {
+    let (lendable, is_required) = match place {
         Place::Host => {
-            let source = Source::Host { address: start.address, len };
-            // SAFETY: The caller vouches for the range, and `Kept` drops the owner last.
-            let on_all =
-                || desk.nics.iter().map(|nic| unsafe { on_nic(nic, source, role) }).collect();
             let lendable = memfd.filter(|_| may_lend).map(|fd| Lendable::Memfd(fd, len));
-            (with_released(desk, on_all), lendable, settings.transports == [Transport::Verbs])
+            (lendable, settings.transports == [Transport::Verbs])
+        }
+        Place::Gpu(_) if settings.require_gpudirect && desk.nics.is_empty() => {
+            return Err(no_gpudirect(len, "the engine has no NIC"));
         }
         Place::Gpu(ordinal) => {
             let device = Device::open(ordinal)?;
             desk.use_gpu(&device)?;
-            if let Err(error) = device.set_sync_memops(start.address) {
+            let refusals = ranges.iter().filter_map(|range| device.set_sync_memops(range.0).err());
+            if let Some(error) = refusals.reduce(|first, _| first) {
                 tracing::debug!(%error, "order the driver's own copies into it with an event");
             }
-            let export =
-                may_lend.then(|| device.export_ipc(start.address, len)).and_then(|export| {
-                    export
-                        .inspect_err(
-                            |error| tracing::info!(%error, "peers on this host cannot map it"),
-                        )
-                        .ok()
-                });
-            let lendable = export.map(|export| Lendable::Gpu(export, hold.clone()));
-            let registered =
-                match (desk.nics.is_empty(), device.unfit_for_nics(start.address, len)?) {
-                    (true, _) if settings.require_gpudirect => {
-                        Err(no_gpudirect(len, "the engine has no NIC"))
-                    }
-                    (true, _) => Ok(Vec::new()),
-                    (false, Some(cause)) => Err(no_gpudirect(len, cause)),
-                    (false, None) => {
-                        let dma_buf = device.dma_buf(start.address, len);
-                        let dma_buf = dma_buf.as_ref().map(|buf| (buf.fd.as_fd(), buf.offset));
-                        // SAFETY: As for host memory.
-                        unsafe { directly(&desk.nics, (start.address, len), dma_buf, role) }
-                    }
-                };
-            (registered, lendable, settings.require_gpudirect)
+            let exports = may_lend.then(|| device.export_all(&ranges)).and_then(|exports| {
+                let note =
+                    |error: &Error| tracing::info!(%error, "peers on this host cannot map it");
+                exports.inspect_err(note).ok()
+            });
+            let lendable = exports.map(|exports| Lendable::Gpu(exports.into(), hold.clone()));
+            (lendable, settings.require_gpudirect)
         }
     };
-    let (registrations, refusal) = match registered {
-        Ok(registrations) => (registrations, None),
-        Err(error) if is_required => return Err(error),
-        Err(error) => {
-            tracing::warn!(%error, "over verbs this memory takes the packed path");
-            (Vec::new(), Some(error.to_string()))
+    let start = Spot { address: ranges[0].0, place };
+    let layout = Layout { place, ranges, role };
+    desk.register(|| {
+        // SAFETY: The caller vouches for the ranges, and `Kept` drops the owner last.
+        let on_nic = |nic| with_released(desk, || unsafe { layout.register(nic) });
+        let outcomes: Vec<_> = desk.nics.iter().map(on_nic).collect();
+        let refusals: Vec<_> =
+            outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
+        if let Some(&first) =
+            refusals.first().filter(|_| is_required && refusals.len() == outcomes.len())
+        {
+            return Err(first.clone());
         }
-    };
-    let is_lendable = lendable.is_some();
-    let id = desk.shelve(lendable).ok_or_else(|| {
-        let cause = format!("the engine has {} regions and pools already", settings.max_regions);
-        Error::new(ErrorKind::Limit, "register memory", cause)
-            .remedy("drop some, or raise max_regions")
-    })?;
-    let keys = registrations.iter().map(|each| Keys { local: each.local(), remote: each.remote() });
-    Ok(Arc::new(Memory {
-        engine: desk.hub.id,
-        fork: desk.hub.fork,
-        id,
-        start,
-        len: segments.as_ref().map_or(len, Segments::bytes),
-        writable: role != Role::ReadOnlyRegion,
-        lendable: is_lendable && segments.is_none(),
-        keys: keys.filter(|_| segments.is_none()).collect(),
-        segments,
-        refusal,
-        grants: Default::default(),
-        keeper: Box::new(Kept { desk: desk.clone(), id, parts: Some((registrations, hold)) }),
-    }))
+        let mut causes: Vec<_> = refusals.into_iter().map(Error::to_string).collect();
+        causes.dedup();
+        let refusal = (!causes.is_empty()).then(|| causes.join("; "));
+        if let Some(error) = &refusal {
+            tracing::warn!(%error, "over verbs this memory takes other NICs, or the packed path");
+        }
+        let is_lendable = lendable.is_some();
+        let id = desk.shelve(lendable).ok_or_else(|| {
+            let cause =
+                format!("the engine has {} regions and pools already", settings.max_regions);
+            Error::new(ErrorKind::Limit, "register memory", cause)
+                .remedy("drop some, or raise max_regions")
+        })?;
+        let by_nic: Vec<_> = outcomes.into_iter().map(Result::unwrap_or_default).collect();
+        let keys = [(); 2].map(|()| Keys::new(by_nic.len(), layout.ranges.len()));
+        by_nic.iter().enumerate().for_each(|(nic, made)| set_keys(keys.each_ref(), nic, made));
+        let ([lkeys, rkeys], parts) = (keys, Some((Mutex::new(by_nic), hold)));
+        Ok(Arc::new(Memory {
+            engine: desk.hub.id,
+            fork: desk.hub.fork,
+            id,
+            start,
+            segments,
+            len,
+            writable: role != Role::ReadOnlyRegion,
+            lendable: is_lendable,
+            lkeys,
+            rkeys,
+            refusal,
+            grants: Default::default(),
+            keeper: Box::new(Kept { desk: desk.clone(), id, layout, parts }),
+        }))
+    })
+}
+
+fn set_keys([lkeys, rkeys]: [&Keys; 2], nic: usize, registrations: &[Registration]) {
+    lkeys.set(nic, registrations.iter().map(|each| each.local().key));
+    rkeys.set(nic, registrations.iter().map(|each| each.remote().key));
+}
+
+/// What a NIC is asked to register.
+struct Layout {
+    place: Place,
+    ranges: Vec<(u64, u64)>,
+    role: Role,
+}
+
+impl Layout {
+    /// An MR for each segment.
+    ///
+    /// # Safety
+    ///
+    /// As for [`on_nic`].
+    unsafe fn register(&self, nic: &OpenNic) -> Result<Vec<Registration>> {
+        let one = |&(address, len): &(u64, u64)| {
+            let Place::Gpu(ordinal) = self.place else {
+                // SAFETY: The caller vouches for the memory.
+                return unsafe { on_nic(nic, Source::Host { address, len }, self.role) };
+            };
+            let device = Device::open(ordinal)?;
+            if let Some(cause) = device.unfit_for_nics(address, len)? {
+                return Err(no_gpudirect(len, cause));
+            }
+            let dma_buf = device.dma_buf(address, len);
+            let dma_buf = dma_buf.as_ref().map(|buf| (buf.fd.as_fd(), buf.offset));
+            // SAFETY: The caller vouches for the memory.
+            unsafe { directly(nic, (address, len), dma_buf, self.role) }
+        };
+        self.ranges.iter().map(one).collect()
+    }
 }
 
 /// Tries once more if memory ran out, since dropped regions are released in the background.
@@ -147,32 +186,29 @@ unsafe fn on_nic(nic: &OpenNic, source: Source<'_>, role: Role) -> Result<Regist
     unsafe { nic.verbs.register(source, role != Role::ReadOnlyRegion, role != Role::Pool) }
 }
 
-/// Registers GPU memory with each NIC by its dma-buf, else by nvidia-peermem.
+/// Registers GPU memory by its dma-buf, else by nvidia-peermem.
 ///
 /// # Safety
 ///
 /// As for [`on_nic`]. The dma-buf holds the range at this offset.
 pub(super) unsafe fn directly(
-    nics: &[OpenNic],
+    nic: &OpenNic,
     (address, len): (u64, u64),
     dma_buf: Result<(BorrowedFd<'_>, u64), &Error>,
     role: Role,
-) -> Result<Vec<Registration>> {
-    let on_one = |nic| {
-        // SAFETY: The caller vouches for the memory.
-        let register = |source| unsafe { on_nic(nic, source, role) };
-        let source = |(fd, offset)| Source::DmaBuf { fd, offset, len, iova: address };
-        dma_buf.map_err(Error::clone).map(source).and_then(register).or_else(|first| {
-            tracing::debug!(error = %first, "trying nvidia-peermem in place of a dma-buf");
-            register(Source::PeerMemory { address, len }).map_err(|second| {
-                no_gpudirect(
-                    len,
-                    &format!("dma-buf failed ({first}), and so did nvidia-peermem ({second})"),
-                )
-            })
+) -> Result<Registration> {
+    // SAFETY: The caller vouches for the memory.
+    let register = |source| unsafe { on_nic(nic, source, role) };
+    let source = |(fd, offset)| Source::DmaBuf { fd, offset, len, iova: address };
+    dma_buf.map_err(Error::clone).map(source).and_then(register).or_else(|first| {
+        tracing::debug!(error = %first, "trying nvidia-peermem in place of a dma-buf");
+        register(Source::PeerMemory { address, len }).map_err(|second| {
+            no_gpudirect(
+                len,
+                &format!("dma-buf failed ({first}), and so did nvidia-peermem ({second})"),
+            )
         })
-    };
-    nics.iter().map(on_one).collect()
+    })
 }
 
 fn no_gpudirect(len: u64, cause: &str) -> Error {
@@ -193,11 +229,28 @@ impl Drop for Owner {
 struct Kept {
     desk: Arc<Desk>,
     id: Id,
+    layout: Layout,
     /// In the order in which they are dropped.
-    parts: Option<(Vec<Registration>, Hold)>,
+    parts: Option<(Mutex<ByNic>, Hold)>,
 }
 
-impl Keeper for Kept {}
+/// A NIC that refused has none.
+type ByNic = Vec<Vec<Registration>>;
+
+impl Keeper for Kept {
+    fn register_again(&self, memory: &Memory, nic: usize) {
+        let Some((by_nic, _)) = &self.parts else { return };
+        let made = &mut lock(by_nic)[nic];
+        // The old ones go first, as they count against the locked-memory limit.
+        made.clear();
+        // SAFETY: As in `enrol`.
+        match with_released(&self.desk, || unsafe { self.layout.register(&self.desk.nics[nic]) }) {
+            Ok(registrations) => *made = registrations,
+            Err(error) => tracing::warn!(%error, "a reopened NIC does not take this memory"),
+        }
+        set_keys([&memory.lkeys, &memory.rkeys], nic, made);
+    }
+}
 
 impl Drop for Kept {
     fn drop(&mut self) {

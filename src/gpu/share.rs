@@ -1,6 +1,7 @@
 //! Sharing GPU memory with another process or with a NIC. Every call here is cold and may block.
 
 use std::any::Any;
+use std::collections::hash_map::{Entry, HashMap};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -31,7 +32,6 @@ pub(crate) struct IpcExport {
 pub(crate) struct Imported {
     context: &'static Context,
     opened: u64,
-    offset: u64,
     /// Dropped once the handle is really closed, which may be later than this is.
     afterwards: Option<Arc<dyn Any + Send + Sync>>,
 }
@@ -70,6 +70,45 @@ impl Device {
         Err(Error::new(ErrorKind::Unsupported, action, cause).remedy("allocate it with cudaMalloc"))
     }
 
+    /// Exports each address and length. Those in one allocation get one handle.
+    pub fn export_all(&self, ranges: &[(u64, u64)]) -> Result<Vec<IpcExport>> {
+        let mut by_allocation = HashMap::new();
+        let export = |&(address, len): &(u64, u64)| {
+            let start = self.own(address, len, "export GPU memory by CUDA IPC")?.start;
+            let first = match by_allocation.entry(start) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(self.export_ipc(address, len)?),
+            };
+            Ok(IpcExport { offset: address - start, len, ..first.clone() })
+        };
+        ranges.iter().map(export).collect()
+    }
+
+    /// Maps each allocation once, and gives the address and the length of each range here. It keeps
+    /// `kept` until the last of them is closed.
+    pub fn import_all(
+        &self,
+        exports: &[IpcExport],
+        kept: Arc<dyn Any + Send + Sync>,
+    ) -> Result<(Vec<Imported>, Vec<(u64, u64)>)> {
+        // The range that ends last in its allocation vouches for the others.
+        let end = |export: &IpcExport| export.offset.saturating_add(export.len);
+        let mut last = HashMap::new();
+        for export in exports {
+            let known = last.entry(export.handle).or_insert(export);
+            *known = std::cmp::max_by_key(*known, export, |export| end(export));
+        }
+        let mut imports = HashMap::new();
+        for (handle, export) in last {
+            let mut imported = self.import_ipc(export)?;
+            imported.afterwards = Some(kept.clone());
+            imports.insert(handle, imported);
+        }
+        let range = |export: &IpcExport| (imports[&export.handle].address(export), export.len);
+        let ranges = exports.iter().map(range).collect();
+        Ok((imports.into_values().collect(), ranges))
+    }
+
     /// Maps the range for this GPU's kernels. The export comes from a peer, and may be wrong.
     pub fn import_ipc(&self, export: &IpcExport) -> Result<Imported> {
         let action = format!("import {} on GPU {} by CUDA IPC", Size(export.len), self.ordinal());
@@ -81,8 +120,7 @@ impl Device {
                  namespaces, on a GPU that this one can reach",
             )
         })?;
-        let imported =
-            Imported { context: self.context, opened, offset: export.offset, afterwards: None };
+        let imported = Imported { context: self.context, opened, afterwards: None };
         let room = cuda.extent(opened).map_err(failed)?.end.saturating_sub(opened);
         if export.offset.checked_add(export.len).is_none_or(|end| end > room) {
             let cause = format_args!("the range ends outside its allocation of {}", Size(room));
@@ -146,14 +184,9 @@ impl Device {
 }
 
 impl Imported {
-    /// Where the exported range starts in this process.
-    pub fn address(&self) -> u64 {
-        self.opened + self.offset
-    }
-
-    /// Keeps `what` until the handle is closed.
-    pub fn keep_until_closed(&mut self, what: Arc<dyn Any + Send + Sync>) {
-        self.afterwards = Some(what);
+    /// Where an exported range of this allocation starts in this process.
+    pub fn address(&self, export: &IpcExport) -> u64 {
+        self.opened + export.offset
     }
 }
 

@@ -7,6 +7,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::Rights;
 use super::id::{Id, Ids};
 use super::recall::Recalls;
 use super::region::Memory;
@@ -65,8 +66,11 @@ impl Ledger {
         }
     }
 
-    /// Makes a grant live. `window` lies in `memory`.
-    pub fn grant(&self, memory: &Arc<Memory>, window: Window) -> Result<Id> {
+    /// Makes a grant live. Its bytes lie in `memory`.
+    pub fn grant(&self, memory: &Arc<Memory>, offset: u64, len: u64, rights: Rights) -> Result<Id> {
+        #[allow(unsafe_code)]
+        // SAFETY: The book holds the memory until the grant is quiet.
+        let window = unsafe { Window::new(memory.view(offset), len, rights) };
         self.collect();
         let mut book = lock(&self.book);
         if book.closed {

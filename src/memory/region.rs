@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::Place;
 use super::grants::Grants;
 use super::id::Id;
+use super::keys::{Keyed, Keys};
 use super::segments::{Segments, View};
 use super::window::Spot;
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
@@ -19,32 +20,13 @@ use crate::sys::{self, copy::copy_shared, os::fork};
 /// Tells the engines of one process apart, so that a foreign handle is refused.
 pub(crate) type EngineId = u32;
 
-/// Registered memory as one NIC addresses it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Keyed {
-    /// The NIC's address of offset 0, which need not be the pointer.
-    pub address: u64,
-    pub key: u32,
-}
-
-impl Keyed {
-    pub fn skip(self, bytes: u64) -> Self {
-        // A descriptor may hold any address. The target's NIC refuses a wrong one.
-        Self { address: self.address.wrapping_add(bytes), key: self.key }
-    }
-}
-
-/// One NIC's keys to a memory.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Keys {
-    pub local: Keyed,
-    pub remote: Keyed,
-}
-
 /// The engine's side of a memory: its registrations and its owner, released when this is dropped.
 ///
 /// That happens on whichever caller's thread lets go last, and never on a driver's.
-pub(crate) trait Keeper: Any + Send + Sync {}
+pub(crate) trait Keeper: Any + Send + Sync {
+    /// Replaces the memory's registration on a NIC that has been reopened, and so its keys.
+    fn register_again(&self, _memory: &Memory, _nic: usize) {}
+}
 
 /// What a region or a pool is made of. Operations and grants keep it alive.
 ///
@@ -63,12 +45,11 @@ pub(crate) struct Memory {
     pub writable: bool,
     /// Whether a peer on this host might be able to map it: a memfd, or GPU memory of a region.
     pub lendable: bool,
-    /// By NIC: for all of the engine's NICs, or for none.
-    pub keys: Box<[Keys]>,
-    /// Why `keys` is empty although the engine has NICs.
+    pub lkeys: Keys,
+    pub rkeys: Keys,
+    /// Why some of the engine's NICs gave it no keys.
     pub refusal: Option<String>,
     pub grants: Grants,
-    #[expect(dead_code, reason = "it is held for its drop")]
     pub keeper: Box<dyn Keeper>,
 }
 
@@ -78,6 +59,19 @@ impl Memory {
     pub fn view(&self, offset: u64) -> View<'_> {
         let several = |segments| View::of(segments, self.start.place);
         self.segments.as_ref().map_or(self.start.into(), several).skip(offset)
+    }
+
+    /// For a descriptor on verbs: each NIC's key to the bytes from `offset` on. Where that is not
+    /// one for each, it gives none, and says whether the peer should ask for the table.
+    pub fn keys_from(&self, offset: u64, nic_count: usize) -> (Vec<Keyed>, bool) {
+        let nics = self.rkeys.nics();
+        match self.view(offset).address() {
+            Some(address) if nics.count_ones() as usize == nic_count => (
+                (0..nic_count).map(|nic| Keyed { address, key: self.rkeys.get(nic, 0) }).collect(),
+                false,
+            ),
+            _ => (Vec::new(), nics != 0),
+        }
     }
 
     /// Checks a caller's own access to `len` bytes at `offset`, and says where they are.
@@ -190,9 +184,10 @@ impl Region {
         self.memory().view(0).parts(self.len()).map(|(address, len)| (address as *mut u8, len))
     }
 
-    /// Why the engine's NICs cannot reach this memory, if it has NICs and they cannot.
+    /// Why some of the engine's NICs refused to register this memory, if any did.
     ///
-    /// The region still works, over verbs by the [packed path](crate::Path::Packed).
+    /// Over verbs the region takes the links of the other NICs, and with none of those the
+    /// [packed path](crate::Path::Packed).
     pub fn nic_refusal(&self) -> Option<&str> {
         self.memory().refusal.as_deref()
     }

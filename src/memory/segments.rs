@@ -2,6 +2,11 @@
 //!
 //! A table never changes, so any thread may read it. Nothing here allocates once it is made.
 
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
 use super::Place;
 use super::batch::{Batch, Piece};
 use super::window::Spot;
@@ -62,8 +67,15 @@ pub(crate) struct View<'a> {
     /// An address, or with segments an offset among them.
     start: u64,
     pub place: Place,
-    segments: Option<&'a Segments>,
+    /// No reference, because a window is also read by threads for which its table may have gone.
+    segments: Option<NonNull<Segments>>,
+    lifetime: PhantomData<&'a Segments>,
 }
+
+// SAFETY: It stands for a shared reference to plain data.
+unsafe impl Send for View<'_> {}
+// SAFETY: As for `Send`.
+unsafe impl Sync for View<'_> {}
 
 /// The part of a view that one segment holds.
 #[derive(Clone, Copy, Debug)]
@@ -86,15 +98,40 @@ impl Within {
 impl From<Spot> for View<'_> {
     #[inline(always)]
     fn from(Spot { address, place }: Spot) -> Self {
-        Self { start: address, place, segments: None }
+        Self::at(address, place)
     }
 }
 
 impl<'a> View<'a> {
+    /// Memory that lies together.
+    #[inline(always)]
+    pub const fn at(address: u64, place: Place) -> Self {
+        Self { start: address, place, segments: None, lifetime: PhantomData }
+    }
+
     /// All of the segments.
     #[inline(always)]
     pub fn of(segments: &'a Segments, place: Place) -> Self {
-        Self { start: 0, place, segments: Some(segments) }
+        Self { segments: Some(segments.into()), ..Self::at(0, place) }
+    }
+
+    /// As two words, for a table of windows.
+    pub(super) fn to_words(self) -> [u64; 2] {
+        [self.start, self.segments.map_or(0, |segments| segments.as_ptr() as u64)]
+    }
+
+    /// # Safety
+    ///
+    /// The words came from a view with this lifetime.
+    #[inline(always)]
+    pub(super) unsafe fn from_words([start, segments]: [u64; 2], place: Place) -> Self {
+        Self { segments: NonNull::new(segments as *mut _), ..Self::at(start, place) }
+    }
+
+    #[inline(always)]
+    fn segments(self) -> Option<&'a Segments> {
+        // SAFETY: It came from a reference with this lifetime, or from a window that is in use.
+        self.segments.map(|segments| unsafe { segments.as_ref() })
     }
 
     #[inline(always)]
@@ -109,8 +146,9 @@ impl<'a> View<'a> {
         self.segments.is_none().then_some(self.start)
     }
 
+    #[inline(always)]
     fn within(self, offset: u64) -> Within {
-        let Some(Segments { list, .. }) = self.segments else {
+        let Some(Segments { list, .. }) = self.segments() else {
             return Within { segment: 0, base: self.start, start: 0, end: u64::MAX };
         };
         let next = list.partition_point(|segment| segment.offset <= self.start + offset);
@@ -126,7 +164,7 @@ impl<'a> View<'a> {
     /// Where the first `len` bytes are, if one segment holds them.
     #[inline(always)]
     pub fn together(self, len: u64) -> Option<Spot> {
-        let address = match self.segments {
+        let address = match self.segments() {
             None => self.start,
             Some(segments) if len == 0 => segments.list[0].address,
             Some(_) => Some(self.within(0)).filter(|within| len <= within.end)?.base,
@@ -137,7 +175,7 @@ impl<'a> View<'a> {
     /// Whether the first `len` bytes start with an aligned element of this size, a power of two, and
     /// no edge between segments cuts one or shifts the next.
     pub fn is_aligned(self, len: u64, element_bytes: u64) -> bool {
-        let bits = match (self.together(len), self.segments) {
+        let bits = match (self.together(len), self.segments()) {
             (Some(spot), _) => spot.address,
             (None, segments) => self.start | segments.map_or(0, |segments| segments.bits),
         };
@@ -173,6 +211,22 @@ pub(crate) struct Run<'a> {
 }
 
 impl Position {
+    #[inline(always)]
+    pub fn end(batch: Batch<'_>) -> Self {
+        Self { pieces: batch.count(), offset: 0 }
+    }
+
+    /// Whether a piece of this batch is here. A peer may have changed one that had to wait.
+    #[inline]
+    pub fn is_in(&self, batch: Batch<'_>) -> bool {
+        self.pieces < batch.count() && self.offset < batch.piece(self.pieces).len
+    }
+
+    pub fn bytes_before(&self, batch: Batch<'_>) -> u64 {
+        batch.first(self.pieces).bytes() + self.offset
+    }
+
+    #[inline(always)]
     pub fn is_at_end(&self, batch: Batch<'_>) -> bool {
         self.pieces == batch.count()
     }

@@ -1,6 +1,9 @@
 //! Windows: ranges of memory that a driver may touch for a peer, looked up by id with no lock.
 
+#![allow(unsafe_code)]
+
 use super::id::Id;
+use super::segments::View;
 use super::{Place, Rights};
 use crate::sync::table::Table;
 
@@ -20,7 +23,9 @@ impl Spot {
 /// A range of memory and the rights to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Window {
-    pub start: Spot,
+    /// Its table of segments, if it has one, lasts only as long as its memory does. So nobody looks
+    /// into that who may not touch the memory.
+    pub start: View<'static>,
     pub len: u64,
     pub rights: Rights,
 }
@@ -28,10 +33,22 @@ pub(crate) struct Window {
 impl Window {
     /// Says that the question was asked and the answer is no.
     pub const REFUSED: Self =
-        Self { start: Spot { address: 0, place: Place::Host }, len: 0, rights: Rights::NONE };
+        Self { start: View::at(0, Place::Host), len: 0, rights: Rights::NONE };
+
+    /// # Safety
+    ///
+    /// The view's table lives for as long as a driver may touch the memory through this window.
+    pub unsafe fn new(start: View<'_>, len: u64, rights: Rights) -> Self {
+        // SAFETY: The caller's promise.
+        Self {
+            start: unsafe { std::mem::transmute::<View<'_>, View<'static>>(start) },
+            len,
+            rights,
+        }
+    }
 
     /// Where `offset` lies, if `rights` are held and `reach` bytes from there are inside.
-    pub fn admit(&self, rights: Rights, offset: u64, reach: u64) -> Option<Spot> {
+    pub fn admit(&self, rights: Rights, offset: u64, reach: u64) -> Option<View<'static>> {
         let inside = offset.checked_add(reach).is_some_and(|end| end <= self.len);
         (inside && self.rights.contains(rights)).then(|| self.start.skip(offset))
     }
@@ -55,7 +72,8 @@ impl Windows {
             Place::Gpu(ordinal) => u64::from(ordinal) + 1,
         };
         let kind = gpu << 8 | u64::from(window.rights.bits());
-        self.0.open(id.index(), id.0, [window.start.address, window.len, kind])
+        let [start, segments] = window.start.to_words();
+        self.0.open(id.index(), id.0, [start, window.len, kind, segments])
     }
 
     /// Returns `true` to the one caller that closed it.
@@ -65,12 +83,14 @@ impl Windows {
 
     #[inline]
     pub fn get(&self, id: Id) -> Option<Window> {
-        let [address, len, kind] = self.0.get(id.index(), id.0)?;
+        let [start, len, kind, segments] = self.0.get(id.index(), id.0)?;
         let place = match kind >> 8 {
             0 => Place::Host,
             gpu => Place::Gpu(gpu as u32 - 1),
         };
         let rights = Rights::from_bits_truncate(kind as u8);
-        Some(Window { start: Spot { address, place }, len, rights })
+        // SAFETY: `open` stored them.
+        let start = unsafe { View::from_words([start, segments], place) };
+        Some(Window { start, len, rights })
     }
 }

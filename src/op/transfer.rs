@@ -36,9 +36,6 @@ impl<'a> Spec<'a> {
             return Err(Rejection::ForeignHandle);
         }
         let (memory, local_offset, len) = local.check(engine, direction == Direction::Read)?;
-        if memory.segments.is_some() {
-            return Err(Rejection::SpansSegments);
-        }
         let reach = plan.map(|plan| plan.0.reach);
         let (source, destination) =
             reach.map_or((len, len), |reach| (reach.source, reach.destination));

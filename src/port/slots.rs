@@ -10,6 +10,7 @@ use crossbeam_utils::CachePadded;
 
 use super::{Completion, Token};
 use crate::driver::party::Party;
+use crate::driver::request::Import;
 use crate::driver::request::{Done, Path};
 use crate::error::Fault;
 use crate::gpu::{Event, Latch, Trigger};
@@ -19,7 +20,6 @@ use crate::memory::region::Memory;
 use crate::memory::{Buf, Plan};
 use crate::op::{LocalMemory, Source};
 use crate::peer::PeerId;
-use crate::wire::descriptor::Descriptor;
 
 const NONE: u16 = u16::MAX;
 
@@ -70,7 +70,7 @@ pub(crate) struct Slot {
     fault: Option<Fault>,
     buf: Option<Buf>,
     memory: Option<Arc<Memory>>,
-    descriptor: Option<Arc<CachePadded<Descriptor>>>,
+    descriptor: Option<Arc<CachePadded<Import>>>,
     shape: Option<Arc<Shape>>,
     pub(super) extras: Extras,
 }
@@ -97,11 +97,7 @@ impl Slot {
     }
 
     #[inline(always)]
-    pub fn hold_transfer(
-        &mut self,
-        descriptor: &Arc<CachePadded<Descriptor>>,
-        plan: Option<&Plan>,
-    ) {
+    pub fn hold_transfer(&mut self, descriptor: &Arc<CachePadded<Import>>, plan: Option<&Plan>) {
         self.descriptor = Some(Arc::clone(descriptor));
         (self.shape, self.holds_more) = (plan.map(|plan| Arc::clone(&plan.0)), true);
     }

@@ -110,13 +110,13 @@ fn loom_a_table_entry_is_seen_whole_or_not_at_all() {
     let sites = ["table field store", "table stamp store", "table stamp load", "table field load"];
     holds_and_needs(&sites, || {
         let table = Arc::new(Table::new(1));
-        table.open(0, 1, [1; 3]);
+        table.open(0, 1, [1; 4]);
         let writer = thread::spawn({
             let table = Arc::clone(&table);
-            move || table.open(0, 2, [2; 3])
+            move || table.open(0, 2, [2; 4])
         });
         for stamp in [1, 2] {
-            assert!(table.get(0, stamp).is_none_or(|fields| fields == [stamp; 3]));
+            assert!(table.get(0, stamp).is_none_or(|fields| fields == [stamp; 4]));
         }
         writer.join().unwrap();
     });

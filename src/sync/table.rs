@@ -2,10 +2,10 @@
 
 use super::shim::{AtomicU64, Ordering, ordering, zeroed_words};
 
-const FIELDS: usize = 3;
+const FIELDS: usize = 4;
 const CLOSED: u64 = 0;
 
-/// Each entry is a stamp and three fields. One stamp always goes with the same fields.
+/// Each entry is a stamp and four fields. One stamp always goes with the same fields.
 #[derive(Debug)]
 pub(crate) struct Table(Box<[AtomicU64]>);
 

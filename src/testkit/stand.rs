@@ -8,8 +8,9 @@ use crate::driver::Driver;
 use crate::driver::hub::Hub;
 use crate::driver::party::{Introduction, Party, Terms};
 use crate::memory::id::Ids;
+use crate::memory::keys::Keys;
 use crate::memory::recall::PeerRecalls;
-use crate::memory::region::{Keeper, Keys, Memory};
+use crate::memory::region::{Keeper, Memory};
 use crate::memory::window::Spot;
 use crate::memory::{Place, Region};
 use crate::peer::{Closer, Peer};
@@ -119,7 +120,13 @@ impl Stand {
             unsafe { nic.register(Source::Host { address, len }, true, true) }.unwrap()
         };
         let registrations: Vec<_> = self.nics.iter().filter(|_| is_direct).map(register).collect();
-        let keys = |made: &Registration| Keys { local: made.local(), remote: made.remote() };
+        let [lkeys, rkeys] = [Registration::local, Registration::remote].map(|keyed| {
+            let keys = Keys::new(self.nics.len(), 1);
+            for (nic, made) in registrations.iter().enumerate() {
+                keys.set(nic, [keyed(made).key].into_iter());
+            }
+            keys
+        });
         Arc::new(Memory {
             engine: self.hub.id,
             fork: self.hub.fork,
@@ -129,7 +136,8 @@ impl Stand {
             len,
             writable: true,
             lendable: is_direct,
-            keys: registrations.iter().map(keys).collect(),
+            lkeys,
+            rkeys,
             refusal: None,
             grants: Default::default(),
             keeper: Box::new(Kept { _registrations: registrations, _arena: Arc::clone(arena) }),

@@ -18,7 +18,7 @@ use arrayvec::ArrayVec;
 
 use crate::error::Fault;
 use crate::memory::batch::Batch;
-pub(crate) use crate::memory::region::Keyed;
+pub(crate) use crate::memory::keys::Keyed;
 use crate::memory::span::{Span, write_headed};
 use crate::sys::copy::copy_shared;
 

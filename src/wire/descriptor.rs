@@ -20,7 +20,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Rights;
 use crate::memory::id::Id;
-use crate::memory::region::Keyed;
+use crate::memory::keys::Keyed;
 
 const MAGIC: [u8; 4] = *b"SPLD";
 const VERSION: u8 = 1;
@@ -65,6 +65,7 @@ pub struct Descriptor {
     pub(crate) len: u64,
     pub(crate) rights: Rights,
     pub(crate) on_gpu: bool,
+    /// Whether to ask for the region: on one host to map it, and on verbs for its table of keys.
     pub(crate) lendable: bool,
     pub(crate) region: Id,
     /// Where the grant starts in its region.

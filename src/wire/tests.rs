@@ -11,7 +11,7 @@ use crate::error::ErrorKind;
 use crate::memory::Rights;
 use crate::memory::batch::Grid;
 use crate::memory::id::Id;
-use crate::memory::region::Keyed;
+use crate::memory::keys::Keyed;
 use crate::testkit::properties;
 
 /// Descriptors are stored, so every release must read these.

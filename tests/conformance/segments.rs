@@ -70,14 +70,20 @@ type Piece = (u64, u64, u64);
 
 /// Writes and reads the pieces between regions with segments of these lengths, under grants of
 /// slices. Returns the paths of the write and the read.
-fn move_both_ways(side: &mut Side, lengths: [&[usize]; 2], pieces: &[Piece], plan: &Plan) -> [Path; 2] {
+fn move_both_ways(
+    side: &mut Side,
+    lengths: [&[usize]; 2],
+    pieces: &[Piece],
+    plan: &Plan,
+) -> [Path; 2] {
     const GRANTED: u64 = 5;
     const START: u64 = 16;
     let with_lead = |lengths: &[usize]| match lengths {
         [alone] => vec![START as usize + alone],
         _ => [&[3, 0, START as usize - 3], lengths].concat(),
     };
-    let [source, written, read] = [0, 1, 1].map(|end| Scattered::new(side, &with_lead(lengths[end])));
+    let [source, written, read] =
+        [0, 1, 1].map(|end| Scattered::new(side, &with_lead(lengths[end])));
     // A source of the side's own kind can be mapped.
     let is_whole = lengths[0].len() == 1;
     let source = if is_whole { side.region(source.region.len() as usize) } else { source.region };
@@ -107,7 +113,8 @@ fn move_both_ways(side: &mut Side, lengths: [&[usize]; 2], pieces: &[Piece], pla
 
 /// The paths of a write and a read of large pieces.
 fn best_paths(side: &Side, is_source_whole: bool) -> [Path; 2] {
-    let source = |memory| if memory == Memory::Engine && !is_source_whole { Memory::Caller } else { memory };
+    let source =
+        |memory| if memory == Memory::Engine && !is_source_whole { Memory::Caller } else { memory };
     let (ours, theirs) = (side.memory(), side.their_memory());
     [best_path(side, source(ours), theirs), best_path(side, source(theirs), ours)]
 }
@@ -189,7 +196,8 @@ fn local_copies_and_reductions_cross_segments(side: &mut Side) {
     bytes.rotate_left(300);
     to.assert_holds(&bytes);
 
-    let sum = |from: &Region, element| LocalCopy::reduce(from, &to.region, Reduce::Sum, element).run();
+    let sum =
+        |from: &Region, element| LocalCopy::reduce(from, &to.region, Reduce::Sum, element).run();
     let first = pattern(1, 1000);
     for source in [&from.region, &host] {
         sum(source, Element::U8).unwrap();

@@ -5,7 +5,7 @@
 
 use zerocopy::FromZeros;
 
-use super::parcels::{self, Payload};
+use super::parcels::{self, Payload, Underway};
 use super::{Broken, Method, PARCEL_COST_BYTES, Rail, Report, Stripe};
 use crate::config::Transport;
 use crate::driver::context::Context;
@@ -14,6 +14,8 @@ use crate::driver::request::Route;
 use crate::error::Fault;
 use crate::memory::batch::Batch;
 use crate::memory::id::Id;
+use crate::memory::keys::Keyed;
+use crate::memory::segments::Position;
 use crate::memory::span::Span;
 use crate::memory::{Place, Rights};
 use crate::transport::{Direction, Lane};
@@ -24,7 +26,7 @@ pub(super) const GATHER_AHEAD: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
-    /// So many of its pieces have been posted.
+    /// So many requests have been posted for it.
     Unsent(usize),
     /// It ends when the NIC has completed up to this mark.
     Posted(u64),
@@ -47,6 +49,8 @@ pub(super) struct Flight {
     stripe: Stripe,
     stage: Stage,
     hold: Hold,
+    /// How much of it has been posted or launched.
+    at: Position,
     /// The last kernel that touches its local memory.
     launch: Option<Launch>,
     pub gathered: Option<Gathered>,
@@ -54,11 +58,23 @@ pub(super) struct Flight {
 
 impl Flight {
     pub fn new(stripe: Stripe) -> Self {
-        Self { stripe, stage: Stage::Unsent(0), hold: Hold::Attached, launch: None, gathered: None }
+        Self {
+            stripe,
+            stage: Stage::Unsent(0),
+            hold: Hold::Attached,
+            at: Position::default(),
+            launch: None,
+            gathered: None,
+        }
     }
 
     fn route(&self) -> Route {
         self.stripe.route.expect("only a fence and a detached stripe have no route")
+    }
+
+    /// Its pieces, once launches for all of them have been made.
+    fn whole(&self) -> Option<&Gathered> {
+        self.gathered.as_ref().filter(|gathered| gathered.is_whole)
     }
 
     /// The grant that it names, unless it is detached.
@@ -133,7 +149,7 @@ impl Rail {
         }
         let mut launched = 0;
         for flight in self.flights.range_mut(self.unsent..).take(GATHER_AHEAD) {
-            let is_waiting = flight.stage == Stage::Unsent(0) && flight.gathered.is_none();
+            let is_waiting = flight.stage == Stage::Unsent(0) && flight.whole().is_none();
             if !is_waiting || flight.stripe.method != Method::Pack {
                 continue;
             }
@@ -143,10 +159,8 @@ impl Rail {
                 continue;
             };
             // SAFETY: See the top of this module. The batch was cut to fit a slot.
-            match unsafe { cx.gpus.gather(gpu, batch, from.address) } {
-                Ok(Some(gathered)) => {
-                    (flight.launch, flight.gathered) = (Some(gathered.launch), Some(gathered));
-                }
+            match unsafe { cx.gpus.gather(gpu, batch, from, &mut flight.gathered) } {
+                Ok(Some(launch)) => flight.launch = Some(launch),
                 Ok(None) => break,
                 Err(fault) => flight.stage = Stage::Ended(Err(fault)),
             }
@@ -155,21 +169,36 @@ impl Rail {
         launched
     }
 
-    fn post(&mut self, posted: usize, work: &mut usize) -> Attempt<(Stage, u64)> {
+    fn post(&mut self, mut posted: usize, work: &mut usize) -> Attempt<(Stage, u64)> {
         let flight = &mut self.flights[self.unsent];
         let (route, batch) = (flight.route(), flight.stripe.batch);
         let (Some((near, far)), Some(nic)) = (self.nics, self.link.one_sided()) else {
             return Err(Fault::LinkDown);
         };
-        let local = route.local.keys[near].local.skip(route.local_offset);
-        let remote = route.remote.keys.get(far).ok_or(Fault::Denied)?.skip(route.remote_offset);
-        let is_host = route.local.start.place == Place::Host;
-        // SAFETY: See the top of this module. A posted stripe is never detached.
-        let count =
-            unsafe { nic.post(route.direction, batch.skip(posted), local, remote, is_host) };
-        *work += count;
-        flight.stage = Stage::Unsent(posted + count);
-        Ok((posted + count == batch.count()).then(|| (Stage::Posted(nic.posted()), 0)))
+        let (lkeys, rkeys) = (&route.local.lkeys, route.remote.given_rkeys(&self.party));
+        let local = route.local_start();
+        let remote = rkeys.view(far).ok_or(Fault::Denied)?.skip(route.remote_offset);
+        let is_read = route.direction == Direction::Read;
+        let views = if is_read { [remote, local] } else { [local, remote] };
+        loop {
+            let run = flight.at.run(batch, views);
+            let [ours, theirs] = [is_read, !is_read].map(|side| run.within[usize::from(side)]);
+            let from = Keyed { address: ours.base, key: lkeys.get(near, ours.segment) };
+            let to = Keyed { address: theirs.base, key: rkeys.get(far, theirs.segment) };
+            // SAFETY: See the top of this module. A posted stripe is never detached.
+            let count = unsafe {
+                nic.post(route.direction, run.batch, from, to, local.place == Place::Host)
+            };
+            flight.at.pass(batch, &run, count);
+            (*work, posted) = (*work + count, posted + count);
+            flight.stage = Stage::Unsent(posted);
+            if flight.at.is_at_end(batch) {
+                return Ok(Some((Stage::Posted(nic.posted()), 0)));
+            }
+            if count < run.batch.count() {
+                return Ok(None);
+            }
+        }
     }
 
     fn copy(&mut self, cx: &mut Context) -> Attempt<(Stage, u64)> {
@@ -199,15 +228,14 @@ impl Rail {
         let far = far.filter(|far| far.place == near.place).ok_or(Fault::Denied)?;
         let far = far.skip(route.remote_offset);
         let sides = if is_write { (near, far) } else { (far, near) };
+        let mut underway = Underway { at: flight.at, launch: flight.launch };
+        let gpus = (&mut cx.gpus, &mut underway);
         // SAFETY: See the top of this module for the near side. A window's memory stays until this
         // driver has passed a quiesce or a barrier, both of which wait for launches.
-        let copied =
-            unsafe { parcels::copy(&mut cx.gpus, stripe.batch, sides, recall, stripe.streaming) };
-        Ok(copied?.map(|launch| {
-            flight.launch = launch;
-            let index_bytes = stripe.batch.index().len() as u64;
-            (Stage::Ended(Ok(())), if launch.is_some() { index_bytes } else { stripe.bytes })
-        }))
+        let copied = unsafe { parcels::copy(gpus, stripe.batch, sides, recall, stripe.streaming) };
+        Underway { at: flight.at, launch: flight.launch } = underway;
+        let cost = flight.launch.map_or(stripe.bytes, |_| stripe.batch.index().len() as u64);
+        Ok(copied?.map(|()| (Stage::Ended(Ok(())), cost)))
     }
 
     /// Sends the request for a stripe that the peer has to serve.
@@ -219,7 +247,7 @@ impl Rail {
         let mut job =
             Job { grant: route.remote.grant, offset: route.remote_offset, ..Job::new_zeroed() };
         let from = route.local_start();
-        let kind = match (stripe.method, route.direction, &flight.gathered) {
+        let kind = match (stripe.method, route.direction, flight.whole()) {
             (Method::Pull, ..) => {
                 (job.region, job.region_offset) = (route.local.id, route.local_offset);
                 job.stripe = self.retired + self.unsent as u64;
@@ -227,7 +255,7 @@ impl Rail {
             }
             (_, Direction::Read, _) => Kind::Get,
             (.., None) if from.place == Place::Host => {
-                payload = Payload::Pieces(stripe.batch, from.address, stripe.bytes);
+                payload = Payload::Pieces(stripe.batch, from, stripe.bytes);
                 Kind::Put
             }
             (.., None) => return Ok(None),
@@ -290,21 +318,23 @@ impl Rail {
         let stripe = flight.stripe;
         let payload = parcels::payload(slot, &head, stripe.bytes)?;
         let landed = match flight.hold {
+            Hold::Attached if !self.underway.at.is_in(stripe.batch) => return Err(Broken),
             // SAFETY: See the top of this module. The payload is as long as the batch.
             Hold::Attached => unsafe {
                 let to = flight.route().local_start();
-                parcels::land(&mut cx.gpus, payload, stripe.batch, to, stripe.streaming)
+                parcels::land(
+                    (&mut cx.gpus, &mut self.underway),
+                    payload,
+                    stripe.batch,
+                    to,
+                    stripe.streaming,
+                )
             },
             _ => Err(Fault::Cancelled),
         };
-        flight.stage = match landed {
-            Ok(None) => return Ok(None),
-            Ok(Some(launch)) => {
-                flight.launch = launch;
-                Stage::Ended(Ok(()))
-            }
-            Err(fault) => Stage::Ended(Err(fault)),
-        };
+        flight.launch = self.underway.launch;
+        let Some(result) = landed.transpose() else { return Ok(None) };
+        flight.stage = Stage::Ended(result);
         Ok(Some(stripe.bytes))
     }
 

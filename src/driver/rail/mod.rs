@@ -13,6 +13,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use initiate::Flight;
+use parcels::Underway;
 use serve::Duties;
 
 use super::context::Context;
@@ -120,6 +121,8 @@ pub(super) struct Rail {
     duties: Duties,
     /// Whether a parcel that has arrived waits for room on a GPU, which its link will not announce.
     is_held_up: bool,
+    /// How far that parcel has come.
+    underway: Underway,
     quiescing: Option<Marks>,
     /// Whether answers go before our own stripes in the next pass. They take turns.
     answers_first: bool,
@@ -148,7 +151,7 @@ pub(super) fn couple(
     let (reports, report_receiver) = rtrb::RingBuffer::new(QUEUE_ENTRIES);
     let limits = (link.slot_bytes(Lane::Bulk), link.one_sided().map(|nic| nic.max_piece_bytes()));
     let elsewhere = away.is_some().then(|| (Arc::clone(mailbox), cell));
-    let end = RailEnd::new(id, (order_sender, report_receiver), limits, elsewhere);
+    let end = RailEnd::new(id, (order_sender, report_receiver), limits, nics, elsewhere);
     let rail = Box::new(Rail {
         link,
         life: Life::Up,
@@ -161,6 +164,7 @@ pub(super) fn couple(
         is_detaching: false,
         duties: Duties::new(),
         is_held_up: false,
+        underway: Underway::default(),
         quiescing: None,
         answers_first: true,
         room_at: 0,
@@ -281,6 +285,7 @@ impl Rail {
                 }
             }
             self.link.release(Lane::Bulk);
+            self.underway = Underway::default();
             parcels += 1;
         }
         parcels

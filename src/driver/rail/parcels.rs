@@ -11,9 +11,10 @@ use crate::driver::marks::Defect;
 use crate::memory::Place;
 use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Side, copy_pairs};
 use crate::memory::copy::copy_batch;
+use crate::memory::parts::{End, copy_parts, with_part};
 use crate::memory::recall::Recall;
+use crate::memory::segments::{Position, View};
 use crate::memory::span::Span;
-use crate::memory::window::Spot;
 use crate::transport::{Lane, Link, MAX_SPANS};
 use crate::wire::parcel::{Head, Job, PAYLOAD_ALIGN_BYTES};
 
@@ -79,8 +80,8 @@ pub(super) enum Payload<'a> {
     None,
     /// Bytes that are packed already.
     Packed(Span),
-    /// The source pieces of a batch, from this host address, and their total length.
-    Pieces(Batch<'a>, u64, u64),
+    /// The source pieces of a batch, from this host memory, and their total length.
+    Pieces(Batch<'a>, View<'a>, u64),
 }
 
 /// Publishes a parcel in `slot`, the link's vacant one. Returns `false` if it does not fit.
@@ -125,15 +126,20 @@ pub(super) unsafe fn publish(
         match payload {
             Payload::None => link.publish(Lane::Bulk, len),
             Payload::Packed(span) => link.publish_with(Lane::Bulk, len, &[span]),
-            Payload::Pieces(batch, from, _)
-                if batch.count() <= MAX_SPANS && link.gathers(bytes / batch.count()) =>
-            {
-                let spans = batch.pieces().map(|p| Span::at(from + p.source, p.len as usize));
-                link.publish_with(Lane::Bulk, len, &spans.collect::<ArrayVec<_, MAX_SPANS>>());
-            }
             Payload::Pieces(batch, from, _) => {
-                let to = Side::Packed(slot.ptr as u64 + len as u64);
-                copy_batch(batch, Side::Placed(from), to, to_shm && head.streaming);
+                if batch.count() <= MAX_SPANS && link.gathers(bytes / batch.count()) {
+                    let mut at = Position::default();
+                    let pieces =
+                        at.addressed(batch, [from, View::at(0, Place::Host)]).take(MAX_SPANS);
+                    let spans: ArrayVec<_, MAX_SPANS> =
+                        pieces.map(|p| Span::at(p.source, p.len as usize)).collect();
+                    if at.is_at_end(batch) {
+                        link.publish_with(Lane::Bulk, len, &spans);
+                        return true;
+                    }
+                }
+                let to = End::Packed(slot.ptr as u64 + len as u64);
+                copy_parts(batch, [End::Placed(from), to], to_shm && head.streaming);
                 link.publish(Lane::Bulk, len + bytes);
             }
         }
@@ -141,33 +147,57 @@ pub(super) unsafe fn publish(
     true
 }
 
-/// Unpacks a payload into place. On a GPU that goes on until the launch has an outcome.
+/// A copy on a GPU, which among many segments takes a launch in each of several calls.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Underway {
+    pub at: Position,
+    /// The last so far.
+    pub launch: Option<Launch>,
+}
+
+impl Underway {
+    /// Launches the next part, and returns `Some` if that was the last.
+    #[inline(always)]
+    fn go_on(
+        &mut self,
+        batch: Batch<'_>,
+        ends: [End<'_>; 2],
+        launch: impl FnOnce(Batch<'_>, [Side; 2]) -> Attempt<Launch>,
+    ) -> Attempt<()> {
+        self.launch = with_part(&mut self.at, batch, ends, launch)?.or(self.launch);
+        Ok(self.at.is_at_end(batch).then_some(()))
+    }
+}
+
+/// Unpacks a payload into place. On a GPU that goes on until the last launch has an outcome.
 ///
 /// # Safety
 ///
 /// The payload is readable and as long as the batch. The destination pieces are writable from `to`,
-/// and stay so until the launch has an outcome.
+/// and stay so until each launch has an outcome.
 pub(super) unsafe fn land(
-    gpus: &mut Gpus,
+    (gpus, underway): (&mut Gpus, &mut Underway),
     payload: Span,
     batch: Batch<'_>,
-    to: Spot,
+    to: View<'_>,
     streaming: bool,
-) -> Attempt<Option<Launch>> {
+) -> Attempt<()> {
+    let ends = [End::Packed(payload.ptr as u64), End::Placed(to)];
     let Place::Gpu(gpu) = to.place else {
-        let (from, to) = (Side::Packed(payload.ptr as u64), Side::Placed(to.address));
         // SAFETY: The caller vouches for both sides.
-        unsafe { copy_batch(batch, from, to, streaming) };
-        return Ok(Some(None));
+        unsafe { copy_parts(batch, ends, streaming) };
+        return Ok(Some(()));
     };
-    let Some(stage) = gpus.stage(gpu, batch.index().len())? else { return Ok(None) };
-    let whole = Batch::single(Piece { source: 0, destination: 0, len: payload.len as u64 });
-    let filled = Side::Packed(stage.span.first(payload.len).ptr as u64);
-    // SAFETY: The staging slot is leased and long enough. The caller vouches for the rest.
-    unsafe {
-        copy_batch(whole, Side::Packed(payload.ptr as u64), filled, streaming);
-        gpus.scatter((gpu, stage), batch, to.address, None).map(|launch| Some(Some(launch)))
-    }
+    underway.go_on(batch, ends, |part, [from, to]| {
+        let Some(stage) = gpus.stage(gpu, part.index().len())? else { return Ok(None) };
+        let whole = Batch::single(Piece { source: 0, destination: 0, len: part.bytes() });
+        let filled = Side::Packed(stage.span.first(whole.bytes() as usize).ptr as u64);
+        // SAFETY: The staging slot is leased and long enough. The caller vouches for the rest.
+        unsafe {
+            copy_batch(whole, from, filled, streaming);
+            gpus.scatter((gpu, stage), part, to.address(0, 0), None).map(Some)
+        }
+    })
 }
 
 /// Copies pieces between two places of the same kind. From a peer's memory it leaves out what the
@@ -175,27 +205,30 @@ pub(super) unsafe fn land(
 ///
 /// # Safety
 ///
-/// The pieces are valid on both sides, and stay so until the launch has an outcome. So does the
+/// The pieces are valid on both sides, and stay so until each launch has an outcome. So does the
 /// recall's table.
 pub(super) unsafe fn copy(
-    gpus: &mut Gpus,
+    (gpus, underway): (&mut Gpus, &mut Underway),
     batch: Batch<'_>,
-    (from, to): (Spot, Spot),
+    (from, to): (View<'_>, View<'_>),
     recall: Option<Recall>,
     streaming: bool,
-) -> Attempt<Option<Launch>> {
+) -> Attempt<()> {
     assert_eq!(from.place, to.place);
     let from = match recall.filter(|_| !Defect::NoRecall.is_on()) {
-        Some(recall) => Side::Lent(from.address, recall),
-        None => Side::Placed(from.address),
+        Some(recall) => End::Lent(from, recall),
+        None => End::Placed(from),
     };
+    let ends = [from, End::Placed(to)];
     // SAFETY: The caller vouches for the pieces.
     unsafe {
         match to.place {
-            Place::Gpu(gpu) => Ok(gpus.copy(gpu, batch, from, to.address)?.map(Some)),
+            Place::Gpu(gpu) => {
+                underway.go_on(batch, ends, |part, sides| gpus.copy(gpu, part, sides))
+            }
             Place::Host => {
-                copy_batch(batch, from, Side::Placed(to.address), streaming);
-                Ok(Some(None))
+                copy_parts(batch, ends, streaming);
+                Ok(Some(()))
             }
         }
     }

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use super::initiate::GATHER_AHEAD;
-use super::parcels::{self, Payload};
+use super::parcels::{self, Payload, Underway};
 use super::{Broken, PARCEL_COST_BYTES, Rail};
 use crate::config::Transport;
 use crate::driver::context::Context;
@@ -15,8 +15,8 @@ use crate::driver::gpus::{Gathered, Gpus, Launch};
 use crate::driver::party::Party;
 use crate::memory::batch::{Batch, Reach};
 use crate::memory::id::Id;
+use crate::memory::segments::View;
 use crate::memory::span::Span;
-use crate::memory::window::Spot;
 use crate::memory::{Place, Rights};
 use crate::transport::Lane;
 use crate::wire::parcel::{
@@ -28,8 +28,8 @@ const GET_INDEX_WORDS: usize = MAX_GET_INDEX_BYTES / 8;
 /// An `Ack` that can wait is sent once it covers this many requests.
 const LAZY_ACKS: usize = 4;
 
-/// `Ok(None)` means that the GPU has no room now.
-type Served = Result<Option<Option<Launch>>, Refusal>;
+/// `Ok(None)` means that the GPU has more to take, and no room now.
+type Served = Result<Option<()>, Refusal>;
 
 enum Duty {
     /// Acknowledge once the launch has finished.
@@ -118,19 +118,24 @@ impl Duties {
 }
 
 /// Where a job starts in its grant, if that is live and allows `reach` bytes from there.
-fn admit(party: &Party, job: &Job, rights: Rights, reach: u64) -> Result<Spot, Refusal> {
+fn admit(party: &Party, job: &Job, rights: Rights, reach: u64) -> Result<View<'static>, Refusal> {
     let window = party.ledger.window(job.grant).ok_or(Refusal::Revoked)?;
     window.admit(rights, job.offset, reach).ok_or(Refusal::Denied)
 }
 
-fn put(party: &Party, gpus: &mut Gpus, request: Checked<'_>, payload: Span) -> Served {
+fn put(
+    party: &Party,
+    gpus: (&mut Gpus, &mut Underway),
+    request: Checked<'_>,
+    payload: Span,
+) -> Served {
     let Checked { head, job, batch, reach } = request;
     let to = admit(party, job, Rights::WRITE, reach.destination)?;
     // SAFETY: See the top of this module. The payload is as long as the batch.
     unsafe { parcels::land(gpus, payload, batch, to, head.streaming) }.map_err(|_| Refusal::Failed)
 }
 
-fn pull(party: &Party, gpus: &mut Gpus, request: Checked<'_>) -> Served {
+fn pull(party: &Party, gpus: (&mut Gpus, &mut Underway), request: Checked<'_>) -> Served {
     let Checked { head, job, batch, reach } = request;
     let to = admit(party, job, Rights::WRITE, reach.destination)?;
     let lent = party.borrowed.get(job.region).ok_or(Refusal::Unreachable)?;
@@ -154,7 +159,10 @@ fn pulling_gpu(party: &Party, head: &Head, job: &Job) -> Option<u32> {
     if head.kind != Kind::Pull || head.ranges {
         return None;
     }
-    match party.ledger.window(job.grant)?.start.place {
+    let (from, to) = (party.borrowed.get(job.region)?.start, party.ledger.window(job.grant)?.start);
+    // Among segments they are read again, and the table is not in any cache.
+    from.address().and(to.address())?;
+    match to.place {
         Place::Gpu(gpu) => Some(gpu),
         Place::Host => None,
     }
@@ -162,16 +170,16 @@ fn pulling_gpu(party: &Party, head: &Head, job: &Job) -> Option<u32> {
 
 fn fence(party: &Party, gpus: &mut Gpus, job: &Job) -> Served {
     if job.grant == Id::NONE {
-        return Ok(Some(None));
+        return Ok(Some(()));
     }
     let window = party.ledger.window(job.grant).ok_or(Refusal::Revoked)?;
     match (party.transport, window.start.place) {
         (Transport::Verbs, Place::Gpu(gpu)) => {
-            Ok(gpus.flush_nic_writes(gpu).map_err(|_| Refusal::Failed)?.map(|()| None))
+            gpus.flush_nic_writes(gpu).map_err(|_| Refusal::Failed)
         }
         // On one host a fence ends a read that the peer copied itself.
         (Transport::Shm, _) if !window.rights.contains(Rights::READ) => Err(Refusal::Denied),
-        _ => Ok(Some(None)),
+        _ => Ok(Some(())),
     }
 }
 
@@ -232,17 +240,23 @@ impl Rail {
                     Checked::new(&head, &job, &cx.index_copy)?
                 }
             };
-            let bytes = request.reach.bytes;
+            if !self.underway.at.is_in(request.batch) {
+                return Err(Broken);
+            }
+            let (bytes, gpus) = (request.reach.bytes, (&mut cx.gpus, &mut self.underway));
             if head.kind == Kind::Put {
                 let payload = parcels::payload(slot, &head, bytes)?;
-                (put(&self.party, &mut cx.gpus, request, payload), bytes)
+                (put(&self.party, gpus, request, payload), bytes)
             } else {
-                (pull(&self.party, &mut cx.gpus, request), bytes)
+                (pull(&self.party, gpus, request), bytes)
             }
         };
+        let launch = self.underway.launch;
         let (duty, bytes) = match served {
             Ok(None) => return Ok(None),
-            Ok(Some(launch)) => (Duty::Ack { launch, is_lazy: head.lazy }, bytes),
+            Ok(Some(())) => (Duty::Ack { launch, is_lazy: head.lazy }, bytes),
+            // The refusal frees the source, which the parts before it may still be reading.
+            Err(_) if cx.gpus.outcome(launch).is_none() => return Ok(None),
             Err(refusal) => (Duty::Refuse(refusal), 0),
         };
         duties.queue.push_back(duty);
@@ -302,7 +316,10 @@ impl Rail {
         for place in 0..self.duties.queue.len().min(GATHER_AHEAD) {
             let words = self.duties.index_words(place);
             let duty = &mut self.duties.queue[place];
-            let Duty::Get { head, job, gathered: gathered @ None } = duty else { continue };
+            let Duty::Get { head, job, gathered } = duty else { continue };
+            if gathered.as_ref().is_some_and(|gathered| gathered.is_whole) {
+                continue;
+            }
             let window = self.party.ledger.window(job.grant);
             let Some(Place::Gpu(gpu)) = window.map(|window| window.start.place) else { continue };
             let Ok(request) = Checked::new(head, job, &self.duties.indices[words]) else {
@@ -312,10 +329,13 @@ impl Rail {
                 continue;
             };
             // SAFETY: See the top of this module. The batch fits a slot, and so a staging slot.
-            match unsafe { cx.gpus.gather(gpu, request.batch, from.address) } {
+            match unsafe { cx.gpus.gather(gpu, request.batch, from, gathered) } {
                 Ok(None) => break,
-                Ok(some) => *gathered = some,
-                Err(_) => *duty = Duty::Refuse(Refusal::Failed),
+                Ok(Some(_)) => {}
+                Err(_) => {
+                    gathered.take().into_iter().for_each(|gathered| cx.gpus.release(gathered));
+                    *duty = Duty::Refuse(Refusal::Failed);
+                }
             }
             launched += 1;
         }
@@ -332,9 +352,9 @@ fn data<'a>(
 ) -> Result<Option<Payload<'a>>, Refusal> {
     let from = admit(party, request.job, Rights::READ, request.reach.source)?;
     if from.place == Place::Host {
-        return Ok(Some(Payload::Pieces(request.batch, from.address, request.reach.bytes)));
+        return Ok(Some(Payload::Pieces(request.batch, from, request.reach.bytes)));
     }
-    let Some(gathered) = gathered else { return Ok(None) };
+    let Some(gathered) = gathered.filter(|gathered| gathered.is_whole) else { return Ok(None) };
     let outcome = gpus.outcome(Some(gathered.launch)).transpose();
     Ok(outcome.map_err(|_| Refusal::Failed)?.map(|()| Payload::Packed(gathered.span())))
 }

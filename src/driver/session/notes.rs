@@ -115,7 +115,7 @@ impl Session {
 
     fn apply(&self, Update { grant, offset, operand, expected }: Update) -> Result<u64, Refusal> {
         let window = self.party.ledger.window(grant).ok_or(Refusal::Revoked)?;
-        let spot = window.admit(Rights::ATOMIC, offset, 8);
+        let spot = window.admit(Rights::ATOMIC, offset, 8).and_then(|view| view.together(8));
         let spot = spot.filter(|spot| spot.place == Place::Host && spot.address.is_multiple_of(8));
         // SAFETY: The word is aligned and writable, and its grant is live. Only this session can
         // declare the grant quiet, so the memory stays for this call.

@@ -5,8 +5,10 @@ use crate::config::Transport;
 use crate::driver::context::Context;
 use crate::driver::hub::Notice;
 use crate::driver::rail::Method;
-use crate::driver::request::{Path, Route, Transfer};
+use crate::driver::request::{Path, Rkeys, Route, Transfer};
 use crate::error::Fault;
+use crate::memory::batch::Batch;
+use crate::memory::segments::{Position, View};
 use crate::memory::{Place, Rights};
 use crate::transport::Direction;
 
@@ -16,7 +18,7 @@ const CPU_DELIVERED_BYTES: u64 = 64;
 /// So few pieces are posted one by one, however small they are.
 const FEW_PIECES: u64 = 4;
 
-/// The answer when a region must be lent before the path can be known.
+/// The answer when a region must be lent, or its keys fetched, before the path can be known.
 pub(super) struct Unlent;
 
 impl Session {
@@ -26,17 +28,22 @@ impl Session {
         cx: &Context,
         transfer: &Transfer,
     ) -> Result<Result<(Method, Path), Unlent>, Fault> {
-        let Transfer { route, mut forbidden, .. } = *transfer;
+        let (route, forbidden) = (transfer.route, self.forbidden(cx, transfer));
         let is_local_on_gpu = route.local.start.place != Place::Host;
         let has_gpu = is_local_on_gpu || route.remote.on_gpu;
         let (direct, is_better) = match self.party.transport {
             Transport::Verbs => {
-                if has_gpu && cx.hub.settings.require_gpudirect {
-                    forbidden |= Path::Packed.bit();
-                }
                 let path = if has_gpu { Path::GpuDirect } else { Path::Rdma };
                 let is_better = !has_small_pieces(transfer, cx.hub.settings.verbs.pack_below_bytes);
-                (nic_reaches(transfer).then_some((Method::Post, path)), is_better)
+                let is_wanted = forbidden & path.bit() == 0
+                    && (is_better || forbidden & Path::Packed.bit() != 0)
+                    && !is_delivered_by_cpu(
+                        &route,
+                        transfer.shape.map_or(transfer.bytes, |shape| shape.shortest_bytes),
+                    );
+                let nics = if is_wanted { self.keyed_nics(&route) } else { Ok([0; 2]) };
+                let Ok(nics) = nics else { return Ok(Err(Unlent)) };
+                ((!nics.contains(&0)).then_some((Method::Post, path)), is_better)
             }
             Transport::Shm => {
                 let path = if has_gpu { Path::CudaIpc } else { Path::Mapped };
@@ -59,6 +66,37 @@ impl Session {
         chosen.map(Ok).ok_or(Fault::PathForbidden)
     }
 
+    /// The paths that the caller or the settings rule out.
+    pub(super) fn forbidden(&self, cx: &Context, transfer: &Transfer) -> u8 {
+        let Transfer { route, forbidden, .. } = *transfer;
+        let needs_gpudirect = self.party.transport == Transport::Verbs
+            && (route.local.start.place != Place::Host || route.remote.on_gpu)
+            && cx.hub.settings.require_gpudirect;
+        forbidden | if needs_gpudirect { Path::Packed.bit() } else { 0 }
+    }
+
+    /// A bit for each NIC that has keys to its end of a transfer: ours, and the peer's.
+    pub(super) fn keyed_nics(&self, route: &Route) -> Result<[u64; 2], Unlent> {
+        match route.local.lkeys.nics() {
+            0 => Ok([0; 2]),
+            near => Ok([near, route.remote.rkeys(&self.party).ok_or(Unlent)?.nics()]),
+        }
+    }
+
+    /// Whether the edge of a segment cuts off a piece that the NIC must not be asked to read.
+    pub(super) fn has_short_part(&self, route: &Route, batch: Batch<'_>) -> bool {
+        if !is_delivered_by_cpu(route, 0) {
+            return false;
+        }
+        let far = match route.remote.given_rkeys(&self.party) {
+            Rkeys::Table(view, _) => view.skip(route.remote_offset),
+            Rkeys::Listed(_) => View::at(0, Place::Host),
+        };
+        let (views, mut at) = ([far, route.local_start()], Position::default());
+        views.iter().any(|view| view.address().is_none())
+            && at.addressed(batch, views).any(|part| is_delivered_by_cpu(route, part.len))
+    }
+
     /// How the owner of the destination copies from the other side's memory, if it can.
     fn lent_method(&self, route: &Route) -> Result<Option<Method>, Unlent> {
         let (is_lendable, answer, method) = match route.direction {
@@ -77,24 +115,22 @@ impl Session {
         Ok((is_reachable && window.rights.contains(Rights::READ)).then_some(method))
     }
 
-    /// Has the control thread settle whether a transfer's source can be mapped.
+    /// Has the control thread settle whether a transfer's source can be mapped, or fetch the
+    /// peer's keys.
     pub(super) fn ask_for_loan(&self, cx: &mut Context, route: &Route) {
         let peer = self.peer;
         cx.notify(match route.direction {
-            Direction::Write => Notice::Lend { peer, region: route.local.id },
-            Direction::Read => {
-                Notice::Borrow { peer, region: route.remote.region, grant: route.remote.grant }
+            Direction::Write if self.party.transport == Transport::Shm => {
+                Notice::Lend { peer, region: route.local.id }
             }
+            _ => Notice::Borrow { peer, region: route.remote.region, grant: route.remote.grant },
         });
     }
 }
 
-fn nic_reaches(transfer: &Transfer) -> bool {
-    let route = &transfer.route;
-    let shortest = transfer.shape.map_or(transfer.bytes, |shape| shape.shortest_bytes);
+fn is_delivered_by_cpu(route: &Route, piece_bytes: u64) -> bool {
     let is_into_gpu = route.direction == Direction::Read && route.local.start.place != Place::Host;
-    let has_keys = !route.local.keys.is_empty() && !route.remote.keys.is_empty();
-    has_keys && !(is_into_gpu && shortest <= CPU_DELIVERED_BYTES)
+    is_into_gpu && piece_bytes <= CPU_DELIVERED_BYTES
 }
 
 /// Whether the pieces are too small to deserve a work request each.

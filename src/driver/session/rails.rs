@@ -68,6 +68,8 @@ pub(in crate::driver) struct RailEnd {
     pub(super) window_bytes: u64,
     pub(super) slot_bytes: usize,
     pub(super) max_piece_bytes: u64,
+    /// On verbs, a bit for our NIC and one for the peer's.
+    nics: [u64; 2],
     /// When it last reported a stripe.
     pub(super) moved_at: u64,
     /// How many of our revocations the peer knew of when we let it use this rail.
@@ -79,6 +81,7 @@ impl RailEnd {
         id: u32,
         (orders, reports): (rtrb::Producer<Order>, rtrb::Consumer<Report>),
         (slot_bytes, max_piece_bytes): (usize, Option<u64>),
+        nics: Option<(usize, usize)>,
         elsewhere: Option<(Arc<Mailbox>, usize)>,
     ) -> Self {
         Self {
@@ -92,6 +95,7 @@ impl RailEnd {
             window_bytes: FIRST_WINDOW_BYTES,
             slot_bytes,
             max_piece_bytes: max_piece_bytes.unwrap_or(u64::MAX),
+            nics: nics.map_or([0; 2], |(near, far)| [1 << near, 1 << far]),
             moved_at: 0,
             announced_after: None,
         }
@@ -264,15 +268,22 @@ impl Rails {
         self.usable().count_ones() > 1
     }
 
-    /// The rail whose window is least full, among those with room for one more stripe.
-    pub fn pick(&self, alone_window_bytes: u64) -> Option<usize> {
+    /// The living rails between one of these NICs of ours and one of these of the peer's.
+    pub fn between(&self, near: u64, far: u64) -> u64 {
+        let is_between = |end: &RailEnd| end.nics[0] & near != 0 && end.nics[1] & far != 0;
+        self.each(self.alive)
+            .fold(0, |mask, (place, end)| mask | u64::from(is_between(end)) << place)
+    }
+
+    /// Of these rails the one whose window is least full, among those with room for one more stripe.
+    pub fn pick(&self, among: u64, alone_window_bytes: u64) -> Option<usize> {
         let are_several = self.are_several();
         let fullness = |end: &RailEnd| {
             let window_bytes = if are_several { end.window_bytes } else { alone_window_bytes };
             let has_room = end.weight < window_bytes && end.carried.len() < TRANSFER_STRIPES;
             has_room.then(|| (end.weight << 10) / window_bytes)
         };
-        let rails = self.each(self.usable());
+        let rails = self.each(self.usable() & among);
         rails.filter_map(|(place, end)| Some((fullness(end)?, place))).min().map(|(_, place)| place)
     }
 

@@ -195,12 +195,18 @@ impl Session {
             return Ok(None);
         }
         let piece = Piece { source: sent, destination: 0, len: left.min(STAGE_BYTES as u64) };
+        let mut gathered = None;
         // SAFETY: The port keeps the message alive, and the operation ends only after its launch.
-        let gathered = unsafe { cx.gpus.gather(gpu, Batch::single(piece), message.start.address) };
-        if let Some(gathered) = gathered? {
-            cx.ops[id].launch = Some(gathered.launch);
-            state.gathered = Some((gathered, sent));
+        let launch = unsafe {
+            cx.gpus.gather(gpu, Batch::single(piece), message.start.into(), &mut gathered)
+        };
+        match (gathered, launch) {
+            (Some(gathered), Ok(Some(launch))) => {
+                (cx.ops[id].launch, state.gathered) = (Some(launch), Some((gathered, sent)));
+            }
+            (unused, _) => unused.into_iter().for_each(|gathered| cx.gpus.release(gathered)),
         }
+        launch?;
         Ok(None)
     }
 

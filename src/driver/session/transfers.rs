@@ -40,8 +40,9 @@ const ANY_RAIL: u64 = 1 << 63;
 pub(in crate::driver) struct Progress {
     /// `None` until its path is known.
     method: Option<Method>,
-    has_asked_for_loan: bool,
-    /// The target could not take this path, so it starts again without it.
+    /// It has asked for a mapping or for keys, and waits for them.
+    awaits_loan: bool,
+    /// The target or the rails cannot take this path, so it starts again without it.
     must_restart: bool,
     /// Whether its success needs a fence behind its stripes.
     needs_fence: bool,
@@ -61,8 +62,7 @@ pub(in crate::driver) struct Progress {
 impl Progress {
     /// Whether nothing but other transfers holds it up.
     pub fn waits_its_turn(&self) -> bool {
-        let awaits_loan = self.method.is_none() && self.has_asked_for_loan;
-        self.stripes == 0 && self.unissued_bytes > 0 && !awaits_loan
+        self.stripes == 0 && self.unissued_bytes > 0 && !self.awaits_loan
     }
 
     /// A read that we copied ourselves is checked with its owner only once every copy has finished.
@@ -162,19 +162,18 @@ impl Session {
         if self.party.has_revoked(route.remote.grant) {
             return Err(Fault::Revoked);
         }
-        let method = match cx.ops[id].progress.method {
+        let mut method = match cx.ops[id].progress.method {
             Some(method) => method,
             None => match self.choose_path(cx, &transfer)? {
                 Ok((method, path)) => {
                     let op = &mut cx.ops[id];
                     (op.progress.method, op.path) = (Some(method), Some(path));
+                    op.progress.awaits_loan = false;
                     op.progress.needs_fence = self.needs_fence(method, &transfer);
                     method
                 }
                 Err(Unlent) => {
-                    if !std::mem::replace(&mut cx.ops[id].progress.has_asked_for_loan, true) {
-                        self.ask_for_loan(cx, &route);
-                    }
+                    self.await_loan(cx, id);
                     return Ok(Turn::Passed);
                 }
             },
@@ -182,16 +181,26 @@ impl Session {
         if cx.ops[id].progress.unissued_bytes == 0 {
             return Ok(self.issue_fence(cx, id, route));
         }
-        let Some(place) = self.rails.pick(self.window_bytes()) else { return Ok(Turn::NoRoom) };
-        let budget = self.budget(place, method, &route, cx.ops[id].progress.stripes);
-        let progress = &mut cx.ops[id].progress;
-        let batch = match transfer.shape {
-            Some(shape) => shape.get().cut(&mut progress.cursor, budget),
-            None => {
-                let whole = Piece { source: 0, destination: 0, len: transfer.bytes };
-                progress.cursor.cut_piece(whole, budget).0
-            }
+        let Ok(among) = self.rails_for(cx, id, method) else {
+            cx.ops[id].progress.must_restart = true;
+            return Ok(Turn::Taken);
         };
+        let Some(place) = self.rails.pick(among, self.window_bytes()) else {
+            return Ok(if self.rails.alive & !among == 0 { Turn::NoRoom } else { Turn::Passed });
+        };
+        let progress = &cx.ops[id].progress;
+        let (mut batch, mut cursor) = self.cut(&transfer, progress, place, method);
+        if method == Method::Post && self.has_short_part(&route, batch) {
+            if self.forbidden(cx, &transfer) & Path::Packed.bit() != 0 {
+                return Err(Fault::PathForbidden);
+            }
+            mark("short part");
+            method = Method::Pack;
+            (batch, cursor) = self.cut(&transfer, progress, place, method);
+            cx.ops[id].path = Some(Path::Packed);
+        }
+        let progress = &mut cx.ops[id].progress;
+        progress.cursor = cursor;
         let bytes = batch.bytes();
         progress.unissued_bytes -= bytes;
         progress.stripes += 1;
@@ -204,6 +213,56 @@ impl Session {
             Stripe { method, route: Some(route), batch, bytes, is_last, streaming },
         );
         Ok(Turn::Taken)
+    }
+
+    fn await_loan(&mut self, cx: &mut Context, id: OpId) {
+        if !std::mem::replace(&mut cx.ops[id].progress.awaits_loan, true) {
+            self.ask_for_loan(cx, &transfer_of(&cx.ops[id]).route);
+        }
+    }
+
+    /// The rails that may take a stripe now. Those that post need keys at both ends, and if only
+    /// others are up the transfer has to leave its path.
+    #[inline]
+    fn rails_for(&mut self, cx: &mut Context, id: OpId, method: Method) -> Result<u64, Fault> {
+        if method != Method::Post {
+            return Ok(u64::MAX);
+        }
+        let transfer = transfer_of(&cx.ops[id]);
+        let Ok([near, far]) = self.keyed_nics(&transfer.route) else {
+            self.await_loan(cx, id);
+            return Ok(0);
+        };
+        cx.ops[id].progress.awaits_loan = false;
+        let keyed = self.rails.between(near, far);
+        if keyed != 0 || !self.rails.any_alive() {
+            return Ok(keyed);
+        }
+        // With no other path it gives a rail the time to come up.
+        let has_no_other = self.forbidden(cx, &transfer) & Path::Packed.bit() != 0;
+        let is_patient = has_no_other && cx.now < cx.ops[id].stamp + cx.patience.grace_ns;
+        if is_patient { Ok(0) } else { Err(Fault::PathForbidden) }
+    }
+
+    /// A transfer's next batch for this rail, and the cursor behind it.
+    #[inline]
+    fn cut(
+        &mut self,
+        transfer: &Transfer,
+        progress: &Progress,
+        place: usize,
+        method: Method,
+    ) -> (Batch<'static>, Cursor) {
+        let budget = self.budget(place, method, &transfer.route, progress.stripes);
+        let mut cursor = progress.cursor;
+        let batch = match transfer.shape {
+            Some(shape) => shape.get().cut(&mut cursor, budget),
+            None => {
+                let whole = Piece { source: 0, destination: 0, len: transfer.bytes };
+                cursor.cut_piece(whole, budget).0
+            }
+        };
+        (batch, cursor)
     }
 
     fn carry(&mut self, cx: &mut Context, place: usize, id: OpId, stripe: Stripe) {
@@ -295,7 +354,9 @@ impl Session {
         if let Err(fault) = result {
             op.progress.has_gap = true;
             match (fault, method) {
-                (Fault::PathForbidden, Method::Pull) => op.progress.must_restart = true,
+                (Fault::PathForbidden, Method::Pull | Method::Post) => {
+                    op.progress.must_restart = true
+                }
                 _ => return self.abort_transfer(cx, id, fault),
             }
         }
@@ -326,18 +387,19 @@ impl Session {
         cx.ops[id].progress.detach_at = cx.now;
     }
 
-    /// Fails the reads that wait to borrow the region behind a grant that is dead.
+    /// Fails the transfers that wait to borrow the region behind a grant that is dead.
     pub fn refuse_borrow(&mut self, cx: &mut Context, grant: Id) {
         self.abort_where(cx, Fault::Revoked, |op| match op.request.work {
             Work::Transfer(transfer) => {
-                op.progress.method.is_none() && transfer.route.remote.grant == grant
+                (op.progress.method.is_none() || op.progress.awaits_loan)
+                    && transfer.route.remote.grant == grant
             }
             _ => false,
         });
         // Others may have waited for the same region, and must now ask for it themselves.
         let mut next = self.ready.first();
         while let Some(id) = next {
-            cx.ops[id].progress.has_asked_for_loan = false;
+            cx.ops[id].progress.awaits_loan = false;
             next = cx.ops.next(id);
         }
     }
@@ -378,29 +440,33 @@ impl Session {
                 let (Some(id), stripe) = (carried.op, carried.stripe) else { continue };
                 let is_revoked =
                     stripe.route.is_some_and(|route| self.party.has_revoked(route.remote.grant));
-                let place = self.rails.pick(WINDOW_BYTES);
-                match (cx.ops[id].fault, place) {
-                    (Some(fault), _) => self.end_stripe(cx, id, stripe.method, Err(fault)),
-                    (None, _) if is_revoked => {
+                match cx.ops[id].fault {
+                    Some(fault) => self.end_stripe(cx, id, stripe.method, Err(fault)),
+                    None if is_revoked => {
                         self.end_stripe(cx, id, stripe.method, Err(Fault::Revoked))
                     }
-                    (None, _) if !is_drained && !Defect::EarlyResend.is_on() => continue,
-                    (None, _) if stripe.method == Method::Fence => {
+                    None if !is_drained && !Defect::EarlyResend.is_on() => continue,
+                    None if stripe.method == Method::Fence => {
                         let progress = &mut cx.ops[id].progress;
                         progress.unfenced |= ANY_RAIL;
                         progress.stripes -= 1;
                         self.advance(cx, id);
                     }
-                    (None, Some(place)) => {
-                        mark("failover");
-                        // It is no progress: the next rail may be as bad as this one.
-                        if Defect::EndlessFailover.is_on() {
-                            cx.ops[id].stamp = cx.now;
+                    None => match self.rails_for(cx, id, stripe.method) {
+                        Err(fault) => self.end_stripe(cx, id, stripe.method, Err(fault)),
+                        Ok(among) => {
+                            let Some(place) = self.rails.pick(among, WINDOW_BYTES) else {
+                                continue;
+                            };
+                            mark("failover");
+                            // It is no progress: the next rail may be as bad as this one.
+                            if Defect::EndlessFailover.is_on() {
+                                cx.ops[id].stamp = cx.now;
+                            }
+                            self.carry(cx, place, id, Stripe { is_last: true, ..stripe });
+                            self.advance(cx, id);
                         }
-                        self.carry(cx, place, id, Stripe { is_last: true, ..stripe });
-                        self.advance(cx, id);
-                    }
-                    (None, None) => continue,
+                    },
                 }
                 self.rails.at(dead).carried[index].release();
                 work += 1;
@@ -441,12 +507,13 @@ impl Session {
     }
 }
 
-/// Starts a transfer again from its first byte, without the path that it was on.
+/// Starts a transfer again from its first byte, on the packed path.
 #[cold]
 fn restart(op: &mut Op) {
     let Work::Transfer(transfer) = &mut op.request.work else { return };
     mark("restart");
-    transfer.forbidden |= op.path.take().map_or(0, Path::bit);
-    let (unissued_bytes, started_at) = (transfer.bytes, op.progress.started_at);
-    op.progress = Progress { unissued_bytes, started_at, ..Progress::default() };
+    (transfer.forbidden, op.path) = (transfer.forbidden | !Path::Packed.bit(), None);
+    // What a NIC has written already must not land after the transfer's success.
+    let (unissued_bytes, Progress { started_at, unfenced, .. }) = (transfer.bytes, op.progress);
+    op.progress = Progress { unissued_bytes, started_at, unfenced, ..Progress::default() };
 }

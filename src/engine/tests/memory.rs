@@ -80,20 +80,25 @@ fn bad_memory_and_bad_pools_are_refused() {
 }
 
 #[test]
-fn host_memory_is_on_every_nic_or_on_none() {
+fn host_memory_is_on_every_nic_that_takes_it() {
     let tight = FakeSpec { locked_limit_bytes: Some(1 << 20), ..FakeSpec::default() };
     let fabric = Fabric::new(&[("wide", FakeSpec::default()), ("tight", tight)]);
     let registrations = || fabric.fake.live().registrations;
     let engine = fabric.start(builder(), &["wide", "tight"]);
     let small = engine.allocate(4096, Place::Host).unwrap();
-    assert_eq!((small.nic_refusal(), small.memory().keys.len(), registrations()), (None, 2, 2));
+    assert_eq!(
+        (small.nic_refusal(), small.memory().lkeys.nics(), registrations()),
+        (None, 0b11, 2)
+    );
     drop(small);
     eventually("it is deregistered", || registrations() == 0);
     let large = engine.allocate(2 << 20, Place::Host).unwrap();
     assert!(large.nic_refusal().unwrap().contains("tight: the locked-memory limit is 1 MiB"));
-    assert_eq!((large.memory().keys.len(), registrations()), (0, 0));
+    assert_eq!((large.memory().lkeys.nics(), registrations()), (0b01, 1));
 
-    let strict = fabric.start(builder().transport(Transport::Verbs), &["wide", "tight"]);
+    let verbs = || builder().transport(Transport::Verbs);
+    fabric.start(verbs(), &["wide", "tight"]).allocate(2 << 20, Place::Host).unwrap();
+    let strict = fabric.start(verbs(), &["tight"]);
     assert_error(strict.allocate(2 << 20, Place::Host), ErrorKind::LockedMemory, &["ulimit -l"]);
     // Each fits only once the one before it has been released.
     (0..20).for_each(|_| drop(strict.allocate(768 << 10, Place::Host).unwrap()));
@@ -119,9 +124,8 @@ fn gpu_memory_goes_by_dma_buf_then_by_peermem_and_each_refusal_is_kept() {
     let no_export = Error::new(ErrorKind::Unsupported, "export it", "the driver is too old");
     let register = |nics: std::ops::Range<usize>, dma_buf| {
         // SAFETY: The pages outlive the registrations, which end here.
-        let made = unsafe {
-            directly(&engine.desk.nics[nics], (range.start + 100, 5000), dma_buf, Role::Region)
-        };
+        let one = |nic| unsafe { directly(nic, (range.start + 100, 5000), dma_buf, Role::Region) };
+        let made: Result<Vec<_>> = engine.desk.nics[nics].iter().map(one).collect();
         made.map(|all| {
             all.iter().map(|each| each.remote().address - range.start).collect::<Vec<_>>()
         })

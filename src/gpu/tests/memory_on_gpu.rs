@@ -151,7 +151,7 @@ fn another_process_is_read_by_ipc_even_as_it_dies() {
     let mut imports: Vec<_> =
         exports.iter().map(|export| device.import_ipc(export).unwrap()).collect();
     for (import, export) in imports.iter().zip(&exports) {
-        check(import.address(), export.len, 1, &mut || ());
+        check(import.address(export), export.len, 1, &mut || ());
     }
     for (which, offset, len) in [(0, 0, 2 * BYTES), (0, u64::MAX, 2), (3, 4 << 20, 1)] {
         let mut wrong = exports[which].clone();
@@ -163,9 +163,11 @@ fn another_process_is_read_by_ipc_even_as_it_dies() {
     assert!(device.import_ipc(&device.export_ipc(ours.address(), 1).unwrap()).is_err());
 
     drop(imports.remove(0));
-    check(imports[0].address(), exports[1].len, 20_000, &mut || exporter.kill().unwrap());
+    check(imports[0].address(&exports[1]), exports[1].len, 20_000, &mut || {
+        exporter.kill().unwrap()
+    });
     exporter.wait().unwrap();
-    check(imports[0].address(), exports[1].len, 1, &mut || ());
+    check(imports[0].address(&exports[1]), exports[1].len, 1, &mut || ());
     drop(imports);
     assert!(device.import_ipc(&exports[0]).is_err());
     device.allocate(1).unwrap();

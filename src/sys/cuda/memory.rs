@@ -11,7 +11,7 @@ use super::stream::RawStream;
 use crate::error::{Result, Size};
 
 /// A `CUipcMemHandle`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[repr(C)]
 pub(crate) struct IpcHandle([u64; 8]);
 

@@ -183,7 +183,7 @@ impl Script {
         for (index, region) in regions.iter().enumerate() {
             let place = region.place();
             let start = Spot { address: arena.address() + filled(1, place).start, place };
-            let window = Window { start, len: GRANT_BYTES, rights: Rights::READ };
+            let window = Window { start: start.into(), len: GRANT_BYTES, rights: Rights::READ };
             stand.party.borrowed.open(first_id(index as u8), window);
             stand.party.lent.open(region.memory().id, window);
         }

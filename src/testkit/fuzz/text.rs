@@ -5,7 +5,7 @@ use sha2::{Digest, Sha256};
 use crate::config::{self, CoreList, Drive, Idle, Nic, Transport};
 use crate::memory::Rights;
 use crate::memory::id::Id;
-use crate::memory::region::Keyed;
+use crate::memory::keys::Keyed;
 use crate::wire::descriptor::Descriptor;
 
 /// The first byte chooses the parser. Whatever one accepts must read back from its own output.

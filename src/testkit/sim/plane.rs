@@ -257,7 +257,7 @@ impl World {
             }
             _ => memory.start,
         };
-        Window { start, len: memory.len, rights: Rights::READ }
+        Window { start: start.into(), len: memory.len, rights: Rights::READ }
     }
 
     pub(super) fn lose_peer(&mut self, side: usize, cause: Fault) {

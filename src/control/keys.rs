@@ -1,0 +1,109 @@
+//! The tables of segments and rkeys that two peers on verbs send each other. The control thread
+//! owns it.
+//!
+//! A descriptor holds the keys of a region of one segment that every NIC has taken. For any other,
+//! and for all once a NIC has been reopened, the first transfer asks for the table.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::channel::Channel;
+use super::message::{KeyMessage, Message};
+use crate::driver::hub::Hub;
+use crate::driver::party::Party;
+use crate::error::Fault;
+use crate::memory::id::Id;
+use crate::memory::keys::{MAX_NICS, RemoteKeys};
+use crate::memory::region::Memory;
+use crate::memory::segments::Segments;
+
+#[derive(Default)]
+pub(super) struct KeyTables {
+    /// Our regions whose present keys the peer has been sent.
+    sent: HashSet<Id>,
+    /// Those that it holds a table of, new or old.
+    held: HashSet<Id>,
+    /// By index: its regions. They are kept between one grant and the next.
+    received: HashMap<usize, (Id, Arc<RemoteKeys>)>,
+}
+
+impl KeyTables {
+    pub fn withdraw(&mut self, channel: &mut Channel, region: Id) {
+        self.sent.remove(&region);
+        if self.held.remove(&region) {
+            channel.send(&Message::Keys(KeyMessage::Withdraw { region }));
+        }
+    }
+
+    /// Tells the peer that every key that it has of ours may be old.
+    pub fn renew(&mut self, channel: &mut Channel) {
+        self.sent.clear();
+        channel.send(&Message::Keys(KeyMessage::Renewed));
+    }
+
+    /// `nic_count` is the number of the peer's NICs.
+    pub fn receive(
+        &mut self,
+        channel: &mut Channel,
+        (hub, party, nic_count): (&Hub, &Party, usize),
+        message: KeyMessage,
+    ) -> Result<(), Fault> {
+        match message {
+            KeyMessage::Ask { region, grant } => match party.ledger.memory(grant) {
+                Some(memory) if memory.id == region && memory.len > 0 => {
+                    if self.sent.insert(region) {
+                        self.held.insert(region);
+                        send_table(channel, &memory);
+                    }
+                }
+                _ => channel.send(&Message::Keys(KeyMessage::Deny { grant })),
+            },
+            KeyMessage::Deny { grant } => hub.refuse_borrow(party, grant),
+            KeyMessage::Table { region, segments, nics } => {
+                let (segments, keys) =
+                    read_table(&channel.take_attachment(), segments).ok_or(Fault::Protocol)?;
+                let table = party.keys.of(region);
+                if region.index() >= party.terms.max_regions as usize
+                    || !table.fill(segments, (nics, nic_count), &keys, party.keys.renewals())
+                {
+                    return Err(Fault::Protocol);
+                }
+                self.received.insert(region.index(), (region, table));
+                hub.attend(party);
+            }
+            KeyMessage::Withdraw { region } => {
+                if self.received.get(&region.index()).is_some_and(|&(known, _)| known == region) {
+                    self.received.remove(&region.index());
+                }
+            }
+            KeyMessage::Renewed => {
+                party.keys.note_renewal();
+                // A transfer that has asked may have been answered just before this.
+                hub.refuse_borrow(party, Id::NONE);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An address and a length for each segment, and then each NIC's rkey for each.
+fn send_table(channel: &mut Channel, memory: &Memory) {
+    let ranges: Vec<_> = memory.view(0).parts(memory.len).map(<[u64; 2]>::from).collect();
+    let (mut table, nics) = (ranges.as_bytes().to_vec(), memory.rkeys.nics());
+    for nic in (0..MAX_NICS).filter(|nic| nics & 1 << nic != 0) {
+        table.extend((0..ranges.len()).flat_map(|at| memory.rkeys.get(nic, at).to_le_bytes()));
+    }
+    channel.attach(&table);
+    let (region, segments) = (memory.id, ranges.len());
+    channel.send(&Message::Keys(KeyMessage::Table { region, segments, nics }));
+}
+
+fn read_table(table: &[u8], segments: usize) -> Option<(Segments, Vec<u32>)> {
+    let (ranges, keys) = <[[U64; 2]]>::ref_from_prefix_with_elems(table, segments).ok()?;
+    let ranges: Vec<_> = ranges.iter().map(|[address, len]| (address.get(), len.get())).collect();
+    let keys = <[U32]>::ref_from_bytes(keys).ok()?.iter().map(|key| key.get());
+    Some((Segments::new(&ranges)?, keys.collect()))
+}
