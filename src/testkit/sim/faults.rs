@@ -87,6 +87,19 @@ impl World {
         });
     }
 
+    /// Links come up and then fail under every long packet. Operations must end all the same.
+    pub(super) fn drop_long_packets(&mut self) {
+        self.cancel_waits();
+        self.until("the links to return", |world| world.is_connected());
+        let nics = self.scenario.nics;
+        let names = (0..2).flat_map(|side| (0..nics).map(move |nic| nic_name(side, nic)));
+        names.clone().for_each(|name| self.fabric.lose_packets_over(name, 256));
+        self.count("long packets lost");
+        (0..2).for_each(|side| self.request(side));
+        self.until("the deadlines", |world| world.is_idle());
+        names.for_each(|name| self.fabric.heal(name));
+    }
+
     pub(super) fn end_early(&mut self, side: usize) {
         if self.random.bool() {
             self.count("peer lost");

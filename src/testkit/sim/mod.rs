@@ -209,6 +209,9 @@ impl World {
         self.calm_down();
         self.settle();
         if !self.is_ending {
+            if self.scenario.has_short_deadline && self.scenario.nics > 0 {
+                self.drop_long_packets();
+            }
             self.work_again();
         }
         self.wind_up();

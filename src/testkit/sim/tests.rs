@@ -7,7 +7,8 @@ const FEWEST_SEEDS: u64 = 400;
 
 const TIME: Duration = Duration::from_secs(20);
 
-const EVENTS: [&str; 22] = [
+const EVENTS: [&str; 23] = [
+    "long packets lost",
     "failover",
     "shut-out",
     "detach",
@@ -88,7 +89,8 @@ fn a_defect_in_the_driver_is_noticed() {
         (Defect::NoFence, 125),
         (Defect::HastySuccess, 7),
         (Defect::NoRecall, 102),
-        (Defect::NoReplay, 30),
+        (Defect::EndlessFailover, 0),
+        (Defect::NoReplay, 38),
     ];
     for (defect, first) in defects {
         let fails = |seed| Some((seed, simulate_with(seed, false, Some(defect)).err()?));
