@@ -10,6 +10,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from ._launcher import activate
+
 
 def main(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
@@ -25,9 +27,7 @@ def main(arguments: list[str]) -> int:
             arguments[0], path=Path(sys.executable).parent
         )
         command = [found, *arguments[1:]] if found else command
-    # Through the environment it reaches every descendant, however that is started.
-    folders = [str(Path(__file__).with_name("_path")), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    activate()
     os.execv(command[0], command)
 
 
