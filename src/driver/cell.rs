@@ -87,6 +87,11 @@ impl Cell {
             && self.rail.as_ref().is_none_or(|rail| rail.is_at_rest())
     }
 
+    /// Whether only news can give it work, and none of its operations can stall.
+    pub fn needs_no_tick(&self) -> bool {
+        self.is_at_rest() && !self.session.as_ref().is_some_and(Session::awaits_peer)
+    }
+
     /// Whether it waits for something that wakes nobody.
     pub fn must_be_polled(&self) -> bool {
         self.rail.as_ref().is_some_and(|rail| rail.is_stopping())

@@ -21,7 +21,7 @@ impl Driver {
         if self.commands.look().is_some() {
             work += self.obey_all();
         }
-        if self.mailbox.wants_attention() {
+        if self.mailbox.attention.has_any() {
             work += self.attend();
         }
         work
@@ -37,7 +37,7 @@ impl Driver {
 
     fn attend(&mut self) -> usize {
         let Self { mailbox, cells, active, parked, cx, .. } = self;
-        mailbox.take_attention(|index| super::rest::unpark(cells, active, parked, index, cx.now));
+        mailbox.attention.take(|index| super::rest::unpark(cells, active, parked, index, cx.now));
         1
     }
 
@@ -156,7 +156,7 @@ impl Driver {
         self.cx.ops.port(port).requests.look();
         self.accept_counted(port);
         self.cx.ops.port(port).orphaned = Some(held);
-        self.cancel_where(port, |_, _| true);
+        self.cancel_all(port);
         self.sweep_ports();
     }
 

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::express::Express;
+use super::gates::{Gates, Wait};
 use super::gpus::Gpus;
 use super::hub::{Hub, Notice, Patience};
 use super::ops::{OpId, Ops, Queue, State};
-use super::request::Work;
 use crate::error::Fault;
 use crate::gpu::copier::STAGE_BYTES;
 
@@ -19,7 +19,7 @@ pub(super) struct Context {
     pub patience: Patience,
     pub ops: Ops,
     pub gpus: Gpus,
-    pub gated: Queue,
+    pub gates: Gates,
     pub any_receives: Queue,
     pub express: Express,
     pub settling: Queue,
@@ -43,7 +43,7 @@ impl Context {
             patience: hub.patience,
             ops: Ops::new(),
             gpus: Gpus::new(),
-            gated: Queue::new(State::Gated),
+            gates: Gates::new(),
             any_receives: Queue::new(State::AnyReceive),
             express: Express::new(0, 0),
             settling: Queue::new(State::Settling),
@@ -119,14 +119,6 @@ impl Context {
         self.any_receives.push(&mut self.ops, id);
     }
 
-    /// Takes an operation out of the queue of those behind a gate.
-    pub fn ungate(&mut self, id: OpId) {
-        self.gated.remove(&mut self.ops, id);
-        let is_send = matches!(self.ops[id].request.work, Work::Send(_));
-        let port = self.ops[id].port;
-        self.ops.port(port).gated_sends -= usize::from(is_send);
-    }
-
     /// Ends the operations whose kernels have finished.
     pub fn settle(&mut self) {
         let mut next = self.settling.first();
@@ -141,11 +133,16 @@ impl Context {
 
     /// Raises a signal, and says whether the engine has it.
     pub fn raise_signal(&self, number: u32) -> bool {
-        let exists = self.hub.signals.bump(number as usize);
-        if self.index != super::SIGNAL_DRIVER {
-            self.hub.mailboxes[super::SIGNAL_DRIVER].wake();
+        if !self.hub.signals.bump(number as usize) {
+            return false;
         }
-        exists
+        if self.index != super::SIGNAL_DRIVER {
+            self.hub.risen.raise(number as usize);
+            self.hub.mailboxes[super::SIGNAL_DRIVER].wake();
+        } else if self.gates.have(Wait::Signal) {
+            self.hub.risen.raise(number as usize);
+        }
+        true
     }
 }
 

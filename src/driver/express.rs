@@ -74,7 +74,8 @@ impl Express {
         let Entry { serial, address, len } = *self.at(self.first);
         self.first = self.first.wrapping_add(1);
         let into = Extent { start: Spot { address, place: Place::Host }, len };
-        let work = Work::Receive(Intake { into, reduce: None, contested: false });
+        let work =
+            Work::Receive(Intake { into, reduce: None, contested: false, keeps_place: false });
         let (peer, gate) = (self.peer, Gate::Open);
         Some(
             ops.admit(self.port, Request { serial, peer, deadline_ns: 0, gate, latch: None, work }),

@@ -27,6 +27,7 @@ use crate::gpu::copier::Copier;
 use crate::memory::id::Id;
 use crate::memory::region::EngineId;
 use crate::sync::bell::Bell;
+use crate::sync::flags::Flags;
 use crate::sync::words::Words;
 use crate::sync::{counted, lock};
 use crate::sys::os::event::{Epoll, EventFd};
@@ -117,10 +118,9 @@ pub(crate) fn nanoseconds(duration: Duration) -> u64 {
 /// One driver, as other threads see it.
 pub(crate) struct Mailbox {
     commands: Mutex<Commands>,
-    /// Whether any bit of `attention` may be set.
-    attention_summary: CachePadded<AtomicU32>,
-    /// A bit per cell that has work which its link will not announce.
-    attention: Box<[AtomicU64]>,
+    /// The cells that have work which their links will not announce.
+    pub(super) attention: Flags,
+    cells: usize,
     /// Whether the driver may ever sleep. If not, waking it needs no fence.
     may_sleep: bool,
     pub bell: CachePadded<Bell>,
@@ -164,28 +164,8 @@ impl Mailbox {
 
     /// Makes the driver step a cell even if it has parked it.
     pub(super) fn attend(&self, cell: usize) {
-        // Release, twice: pairs with the swaps in `take_attention`, for the work and for the bit.
-        self.attention[cell / 64].fetch_or(1 << (cell % 64), Ordering::Release);
-        self.attention_summary.swap(1, Ordering::Release);
+        self.attention.raise(cell);
         self.wake();
-    }
-
-    #[inline]
-    pub(super) fn wants_attention(&self) -> bool {
-        // Relaxed: only a hint, which `wake` makes reliable before a sleep.
-        self.attention_summary.load(Ordering::Relaxed) != 0
-    }
-
-    pub(super) fn take_attention(&self, mut each: impl FnMut(usize)) {
-        // Acquire, here and below: pairs with `attend`.
-        self.attention_summary.swap(0, Ordering::Acquire);
-        for (index, word) in self.attention.iter().enumerate() {
-            // Relaxed: ordered by the summary.
-            if word.load(Ordering::Relaxed) != 0 {
-                let bits = word.swap(0, Ordering::Acquire);
-                super::bits(bits).for_each(|bit| each(index * 64 + bit));
-            }
-        }
     }
 
     pub(super) fn send(&self, command: Command) {
@@ -229,6 +209,8 @@ pub(crate) struct Hub {
     pub started_ns: u64,
     pub mailboxes: Box<[Arc<Mailbox>]>,
     pub signals: Words,
+    /// The signals that have risen since the driver that waits for them last looked.
+    pub(super) risen: Flags,
     /// By NIC.
     pub nics: Box<[CachePadded<NicCounters>]>,
     /// Submissions refused because their port was full.
@@ -270,8 +252,8 @@ impl Hub {
                     waiting: VecDeque::new(),
                     free_cells,
                 }),
-                attention_summary: CachePadded::default(),
-                attention: (0..cells.div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
+                attention: Flags::new(cells),
+                cells,
                 may_sleep,
                 bell: CachePadded::new(Bell::new()),
                 alarm,
@@ -288,6 +270,7 @@ impl Hub {
             started_ns: clock::precise_ns(),
             mailboxes: mailboxes.into(),
             signals: Words::new(settings.signals),
+            risen: Flags::new(settings.signals),
             nics: (0..nics).map(|_| CachePadded::default()).collect(),
             back_pressure: CachePadded::default(),
             notices,
@@ -387,9 +370,8 @@ impl Hub {
     /// Makes every driver poll every link. A link whose completion queue has failed wakes nobody.
     pub fn attend_all(&self) {
         for mailbox in &self.mailboxes {
-            // Release: pairs with the swaps in `take_attention`.
-            mailbox.attention.iter().for_each(|word| word.store(u64::MAX, Ordering::Release));
-            mailbox.attend(0);
+            (0..mailbox.cells).for_each(|cell| mailbox.attention.raise(cell));
+            mailbox.wake();
         }
     }
 

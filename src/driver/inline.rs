@@ -4,6 +4,7 @@
 
 use super::Driver;
 use super::cell::Cell;
+use super::context::Context;
 use super::express::Entry;
 use super::rail::Rail;
 use super::request::{Extent, Request, Sent};
@@ -67,7 +68,7 @@ impl Driver {
         self.end_burst();
         let Self { cells, cx, .. } = self;
         let (session, rail) = active_cell(cells, peer)?;
-        if !cx.gated.is_empty() && cx.ops.port(port).gated_sends > 0 {
+        if !cx.gates.all.is_empty() && cx.ops.port(port).in_lines[0] > 0 {
             return None;
         }
         let sent = session.try_send(rail?.usable_link()?, message)?;
@@ -109,8 +110,10 @@ impl Driver {
     /// receives run out: a session that ends admits them, and one with a backlog takes them.
     #[inline(never)]
     fn open_express(&mut self, peer: Id) -> bool {
+        let Context { gates, ops, express, .. } = &mut self.cx;
+        let must_wait = !gates.all.is_empty() && ops.port(express.port).in_lines[1] > 0;
         let is_open = match peer {
-            _ if !self.cx.express.is_empty() => false,
+            _ if must_wait || !express.is_empty() => false,
             Id::NONE => self.cx.backlog.is_empty(),
             _ => active_cell(&mut self.cells, peer).is_some_and(|(it, _)| !it.has_ended()),
         };

@@ -1,19 +1,14 @@
-//! How operations enter a driver: requests, gates, cancels and deadlines.
+//! How operations enter a driver: requests, gates and cancels.
 
-use arrayvec::ArrayVec;
+use std::sync::Arc;
 
 use super::Driver;
 use super::cell::Cell;
-use super::ops::{Op, OpId, State};
-use super::ports::PortShared;
-use super::request::{Gate, Request, Work};
+use super::ops::{OpId, State};
+use super::request::{Gate, Intake, Request, Work};
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::sys::os::futex;
-
-/// Asking CUDA about an event takes a microsecond. So the oldest event that is not done is asked
-/// about in one pass of this many, and all of them in one of its square.
-const EVENT_PASSES: u64 = 16;
 
 impl Driver {
     #[inline]
@@ -32,10 +27,7 @@ impl Driver {
             }
             work += 1 + self.accept_counted(port);
             if news.poked {
-                let is_cancelled = |shared: &PortShared, serial| {
-                    shared.cancelled.get(usize::from(serial as u16)) == serial
-                };
-                self.cancel_where(port, is_cancelled);
+                self.take_cancels(port);
             }
         }
         work
@@ -55,34 +47,42 @@ impl Driver {
     pub(super) fn accept(&mut self, port: u16, request: Request) {
         let cx = &mut self.cx;
         let id = cx.ops.id(port, request.serial);
-        if cx.ops[id].state == State::AnyReceive {
-            // Another driver claimed the receive that had this slot.
-            cx.any_receives.remove(&mut cx.ops, id);
-            cx.ops.claim(id);
+        if cx.ops[id].state != State::Vacant {
+            // Another driver claimed the receive that had this slot, so this only forgets it.
+            self.abort(id, Fault::Cancelled);
         }
-        let is_send = matches!(request.work, Work::Send(_));
         let is_open = matches!(request.gate, Gate::Open);
         if request.deadline_ns != 0 && matches!(request.work, Work::Receive(_)) {
             // So that one which does not wait ends in the pass that has looked for its message.
             self.tick_at = self.tick_at.min(request.deadline_ns);
         }
-        cx.ops.admit(port, request);
-        if is_open && !(is_send && cx.ops.port(port).gated_sends > 0) {
+        self.cx.ops.admit(port, request);
+        if is_open && (self.cx.gates.all.is_empty() || self.cx.ops.port(port).in_lines == [0; 2]) {
             return self.start(id);
         }
-        self.gate(port, id, is_send);
+        self.gate(id);
     }
 
-    /// Puts an operation behind its gate, unless it could only fail once that opens.
-    fn gate(&mut self, port: u16, id: OpId, is_send: bool) {
-        let Request { peer, work, .. } = &self.cx.ops[id].request;
+    /// Makes an operation wait for its gate and its line, unless it could only fail after that.
+    #[inline(never)]
+    fn gate(&mut self, id: OpId) {
+        let line = self.cx.gates.line_for(&self.cx.ops, id);
+        let Request { peer, work, gate, .. } = &self.cx.ops[id].request;
+        if line.is_none() && matches!(gate, Gate::Open) {
+            return self.start(id);
+        }
         // A lost peer's messages can still be received.
-        let needs_peer = !matches!(work, Work::Nothing | Work::Receive(_));
-        if needs_peer && let Some(cause) = self.loss_of(*peer) {
+        let is_receive = matches!(work, Work::Receive(_));
+        if !is_receive
+            && !matches!(work, Work::Nothing)
+            && let Some(cause) = self.loss_of(*peer)
+        {
             return self.cx.fail(id, cause);
         }
-        self.cx.ops.port(port).gated_sends += usize::from(is_send);
-        self.cx.gated.push(&mut self.cx.ops, id);
+        if is_receive && line.is_some() {
+            self.admit_express();
+        }
+        self.cx.gates.add(&mut self.cx.ops, id, line);
     }
 
     /// Why a peer was lost, if it was.
@@ -146,103 +146,78 @@ impl Driver {
         }
     }
 
-    /// Starts the operations whose gates have opened. Sends keep their order.
-    pub(super) fn open_gates(&mut self) -> usize {
-        let mut asks_events = self.passes.is_multiple_of(EVENT_PASSES);
-        let asks_all = self.passes.is_multiple_of(EVENT_PASSES * EVENT_PASSES);
-        // Ports and peers with a send that stays behind its gate.
-        let mut blocked = ArrayVec::<(u16, Id), 64>::new();
+    /// Starts operations whose gates have opened, and returns how many.
+    pub(super) fn open_gates(&mut self, is_idle: bool) -> usize {
+        self.cx.gates.look(&mut self.cx.ops, &self.cx.hub, is_idle);
         let mut opened = 0;
-        let mut next = self.cx.gated.first();
-        while let Some(id) = next {
-            next = self.cx.ops.next(id);
-            let Op { port, request, .. } = &self.cx.ops[id];
-            let line = matches!(request.work, Work::Send(_)).then_some((*port, request.peer));
-            if line.is_some_and(|line| blocked.is_full() || blocked.contains(&line)) {
-                continue;
-            }
-            let is_open = match &request.gate {
-                Gate::Open => Ok(true),
-                Gate::Event(event) if asks_events => {
-                    event.is_done().inspect(|&is_done| asks_events = is_done || asks_all)
-                }
-                Gate::Event(_) => Ok(false),
-                Gate::Trigger(trigger, value) => Ok(trigger.value() >= *value),
-                Gate::Signal(number, value) => {
-                    Ok(self.cx.hub.signals.get(*number as usize) >= *value)
-                }
-                Gate::Quiet(ledger, grant) => ledger.is_quiet(*grant),
-            };
-            if is_open == Ok(false) {
-                blocked.extend(line);
-                continue;
-            }
+        while let Some((id, outcome)) = self.cx.gates.next_open(&mut self.cx.ops, &self.cx.hub) {
             opened += 1;
-            self.cx.ungate(id);
-            match is_open {
-                Ok(_) => self.start(id),
+            self.decide_contest(id, outcome.is_ok());
+            match outcome {
+                Ok(()) => self.start(id),
                 Err(fault) => self.cx.fail(id, fault),
             }
         }
         opened
     }
 
-    /// Makes the next pass ask about every event.
-    pub(super) fn ask_all_events_next(&mut self) {
-        self.passes = (self.passes + 1).next_multiple_of(EVENT_PASSES * EVENT_PASSES) - 1;
+    /// If this driver has the gate of a contested receive: offers that to all, or keeps it.
+    fn decide_contest(&mut self, id: OpId, is_offered: bool) {
+        let op = &mut self.cx.ops[id];
+        if let Work::Receive(Intake { contested: contested @ true, .. }) = &mut op.request.work
+            && op.request.gate.is_callers()
+        {
+            *contested = is_offered;
+            let (port, serial) = (op.port, op.request.serial);
+            self.cx.ops.port(port).shared.decide(serial, is_offered);
+        }
     }
 
     #[cold]
-    pub(super) fn cancel_where(&mut self, port: u16, chosen: impl Fn(&PortShared, u64) -> bool) {
+    fn take_cancels(&mut self, port: u16) {
+        self.admit_express();
+        Arc::clone(&self.cx.ops.port(port).cancels).take(|slot| {
+            let end = self.cx.ops.port(port);
+            let (id, cancelled) = (end.ops.id(slot), end.shared.cancelled.get(slot));
+            let op = &self.cx.ops[id];
+            if op.request.serial == cancelled {
+                self.abort(id, Fault::Cancelled);
+            } else if op.request.serial < cancelled {
+                // Its request was sent after the count was read. The cancel's own poke follows.
+                self.cx.ops.port(port).cancels.raise(slot);
+            }
+        });
+    }
+
+    #[cold]
+    pub(super) fn cancel_all(&mut self, port: u16) {
         self.admit_express();
         for slot in 0..self.cx.ops.port(port).ops.len() {
             let id = self.cx.ops.port(port).ops.id(slot);
-            let Op { state, request: Request { serial, .. }, .. } = self.cx.ops[id];
-            if state != State::Vacant && chosen(&self.cx.ops.port(port).shared, serial) {
-                self.abort(id, Fault::Cancelled);
-            }
+            self.abort(id, Fault::Cancelled);
         }
     }
 
     /// Ends an operation early, as soon as its memory is quiet.
-    fn abort(&mut self, id: OpId, fault: Fault) {
+    #[inline(never)]
+    pub(super) fn abort(&mut self, id: OpId, fault: Fault) {
         let cx = &mut self.cx;
         match cx.ops[id].state {
-            State::Vacant | State::Settling => {}
+            State::Vacant | State::Settling => return,
             State::Gated => {
-                cx.ungate(id);
-                cx.fail(id, fault);
+                cx.gates.remove(&mut cx.ops, id);
+                self.decide_contest(id, false);
             }
-            State::AnyReceive => {
-                cx.any_receives.remove(&mut cx.ops, id);
-                if cx.ops.claim(id) {
-                    cx.fail(id, fault);
-                }
-            }
+            State::AnyReceive => cx.any_receives.remove(&mut cx.ops, id),
             _ => {
                 let peer = cx.ops[id].request.peer;
                 self.with_session(peer, |session, cx| session.abort(cx, id, fault));
+                return;
             }
         }
-    }
-
-    /// Ends the operations whose time is up, and returns how many.
-    pub(super) fn expire(&mut self) -> usize {
-        let mut expired = 0;
-        let mut at = None;
-        while let Some(id) = self.cx.ops.live_after(at) {
-            at = Some(id);
-            let op = &mut self.cx.ops[id];
-            if op.request.deadline_ns != 0 && self.cx.now >= op.request.deadline_ns {
-                op.request.deadline_ns = 0;
-                self.abort(id, Fault::TimedOut);
-                expired += 1;
-            } else if op.has_started() && op.fault.is_none() {
-                let peer = op.request.peer;
-                self.with_session(peer, |session, cx| expired += session.check_progress(cx, id));
-            }
+        if self.cx.ops.claim(id) {
+            self.cx.fail(id, fault);
         }
-        expired
     }
 
     pub(super) fn wake_ports(&mut self) {

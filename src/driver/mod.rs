@@ -9,6 +9,7 @@ mod commands;
 mod context;
 pub(crate) mod counters;
 mod express;
+mod gates;
 mod gpus;
 pub(crate) mod hub;
 mod inline;
@@ -22,6 +23,8 @@ mod rail;
 pub(crate) mod request;
 mod rest;
 mod session;
+mod timers;
+mod tree;
 pub(crate) mod waiting;
 mod watch;
 
@@ -33,11 +36,13 @@ use context::Context;
 use gpus::Marks;
 use hub::{Command, Garbage, Hub, Mailbox};
 use inline::Burst;
+use timers::Sweep;
 use watch::Calm;
 
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::sync::counted;
+use crate::sync::flags::bits;
 
 /// The most rails to one peer, counting those that are down and not yet drained.
 pub(crate) const MAX_RAILS: usize = 32;
@@ -62,7 +67,7 @@ pub(crate) struct Driver {
     barriers: VecDeque<(Marks, Garbage)>,
     burst: Burst,
     calm: Calm,
-    passes: u64,
+    sweep: Sweep,
     tick_at: u64,
 }
 
@@ -85,7 +90,7 @@ impl Driver {
             barriers: VecDeque::with_capacity(peers),
             burst: Burst::NONE,
             calm: Calm::Unknown,
-            passes: 0,
+            sweep: Sweep::default(),
             tick_at: 0,
         }
     }
@@ -94,7 +99,7 @@ impl Driver {
     #[inline]
     pub fn step(&mut self, now_ns: u64) -> usize {
         self.cx.set_time(now_ns);
-        (self.passes, self.calm) = (self.passes + 1, Calm::Unknown);
+        self.calm = Calm::Unknown;
         self.end_burst();
         let mut work = self.take_commands() + self.take_requests();
         if self.cx.gpus.is_busy() {
@@ -108,8 +113,8 @@ impl Driver {
                 work += done;
             }
         }
-        if !self.cx.gated.is_empty() {
-            work += self.open_gates();
+        if self.cx.gates.want_a_look(&self.cx.hub) {
+            work += self.open_gates(work == 0);
         }
         if self.cx.now >= self.tick_at {
             work += self.tick();
@@ -148,13 +153,4 @@ impl Driver {
             self.cx.send_notices();
         }
     }
-}
-
-/// The numbers of the bits that are set.
-fn bits(mut word: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (word != 0).then(|| word.trailing_zeros() as usize);
-        word &= word.wrapping_sub(1);
-        lowest
-    })
 }

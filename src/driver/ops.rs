@@ -7,10 +7,12 @@
 use std::ops::{Index, IndexMut};
 use std::ptr::NonNull;
 
+use super::gates::Wait;
 use super::gpus::Launch;
 use super::ports::{MAX_PORTS, PortEnd};
 use super::request::{Done, Gate, Path, Request, Work};
 use super::session::transfers::Progress;
+use super::tree::{Nodes, Role, Tree};
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::sys::os::clock;
@@ -87,6 +89,9 @@ pub(super) struct Op {
     pub path: Option<Path>,
     /// Its port's place in this driver.
     pub port: u16,
+    /// While it is [`State::Gated`]: where.
+    pub wait: Option<Wait>,
+    pub is_in_line: bool,
     previous: Option<OpId>,
     next: Option<OpId>,
     /// What the completion reports.
@@ -100,6 +105,7 @@ pub(super) struct Op {
     pub launch: Option<Launch>,
     pub request: Request,
     pub progress: Progress,
+    pub nodes: Nodes,
 }
 
 impl Op {
@@ -116,6 +122,8 @@ impl Op {
             state: State::Vacant,
             path: None,
             port: 0,
+            wait: None,
+            is_in_line: false,
             previous: None,
             next: None,
             value: 0,
@@ -125,6 +133,7 @@ impl Op {
             launch: None,
             request,
             progress: Progress::default(),
+            nodes: Nodes::default(),
         }
     }
 
@@ -199,12 +208,19 @@ pub(super) struct Ops {
     pub owes_wake: bool,
     /// The context's time.
     pub now: u64,
+    /// The operations that have a deadline of their own, by that.
+    timers: Tree,
 }
 
 impl Ops {
     pub fn new() -> Self {
         // A port that has gone keeps its place until its operations have ended.
-        Self { ports: Vec::with_capacity(2 * MAX_PORTS), owes_wake: false, now: 0 }
+        Self {
+            ports: Vec::with_capacity(2 * MAX_PORTS),
+            owes_wake: false,
+            now: 0,
+            timers: Tree::new(Role::Timer),
+        }
     }
 
     pub fn add_port(&mut self, end: Box<PortEnd>) -> u16 {
@@ -255,7 +271,30 @@ impl Ops {
         (op.state, op.path, op.port) = (State::Busy, None, port);
         (op.value, op.fault, op.launch) = (0, None, None);
         op.request = request;
+        if op.request.deadline_ns != 0 {
+            self.set_timer(id);
+        }
         id
+    }
+
+    #[inline(never)]
+    fn set_timer(&mut self, id: OpId) {
+        let (mut timers, deadline_ns) = (self.timers, self[id].request.deadline_ns);
+        timers.insert(self, id, (deadline_ns, 0));
+        self.timers = timers;
+    }
+
+    pub fn clear_timer(&mut self, id: OpId) {
+        if std::mem::take(&mut self[id].request.deadline_ns) != 0 {
+            let mut timers = self.timers;
+            timers.remove(self, id);
+            self.timers = timers;
+        }
+    }
+
+    /// The earliest deadline, and whose it is.
+    pub fn next_timer(&self) -> Option<(u64, OpId)> {
+        self.timers.first(self).map(|((deadline_ns, _), id)| (deadline_ns, id))
     }
 
     /// Whether this driver may use and finish a receive. If not, another has, and it is forgotten.
@@ -265,6 +304,7 @@ impl Ops {
         let Work::Receive(intake) = &mut op.request.work else { return true };
         let (port, serial) = (op.port, op.request.serial);
         if std::mem::take(&mut intake.contested) && !self.port(port).shared.claim(serial) {
+            self.clear_timer(id);
             self[id].state = State::Vacant;
             self.port(port).live -= 1;
             return false;
@@ -278,7 +318,7 @@ impl Ops {
         let op = &mut self[id];
         debug_assert_eq!(op.state, State::Busy);
         op.state = State::Vacant;
-        if op.fault.is_some() || op.request.latch.is_some() {
+        if op.fault.is_some() || op.request.latch.is_some() || op.request.deadline_ns != 0 {
             return self.finish_slowly(id);
         }
         self.give(id, Ok(()));
@@ -286,6 +326,7 @@ impl Ops {
 
     #[inline(never)]
     fn finish_slowly(&mut self, id: OpId) {
+        self.clear_timer(id);
         let op = &mut self[id];
         let result = op.fault.map_or(Ok(()), Err);
         op.value = result.map_or(0, |()| op.value);

@@ -8,6 +8,7 @@ use super::hub::Garbage;
 use super::ops::Slab;
 use super::request::{Done, Request};
 use crate::sync::bell::Bell;
+use crate::sync::flags::Flags;
 use crate::sync::shim::{AtomicU64, Ordering, zeroed_words};
 use crate::sync::words::Words;
 use crate::sync::{counted, handoff};
@@ -18,12 +19,15 @@ pub(crate) const MAX_DEPTH: usize = 1 << 15;
 /// No engine has more ports at once.
 pub(crate) const MAX_PORTS: usize = 1024;
 
+/// Beside a serial: the receive is behind its gate.
+const WITHHELD: u64 = 1 << 63;
+
 /// What a port shares with all of its drivers.
 pub(crate) struct PortShared {
     pub id: u32,
     /// Its thread sleeps on this.
     pub bell: CachePadded<Bell>,
-    /// By slot, the serial of the last operation that was cancelled. A poke announces it.
+    /// By slot, the serial of the last operation that was cancelled.
     pub cancelled: Words,
     /// By slot, the serial of a contested receive that no driver has claimed yet.
     unclaimed: Box<[AtomicU64]>,
@@ -35,17 +39,33 @@ impl PortShared {
         Arc::new(Self { id, bell, cancelled: Words::new(depth), unclaimed: zeroed_words(depth) })
     }
 
-    /// Before a receive is sent to several drivers.
-    pub fn offer(&self, serial: u64) {
+    fn contest(&self, serial: u64) -> &AtomicU64 {
+        &self.unclaimed[usize::from(serial as u16)]
+    }
+
+    /// Before a receive is sent to several drivers. None can claim one that is withheld.
+    pub fn enter(&self, serial: u64, is_withheld: bool) {
         // Relaxed: the channels publish it.
-        self.unclaimed[usize::from(serial as u16)].store(serial, Ordering::Relaxed);
+        self.contest(serial)
+            .store(if is_withheld { serial | WITHHELD } else { serial }, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_withheld(&self, serial: u64) -> bool {
+        // Relaxed: only a hint, which `claim` checks.
+        self.contest(serial).load(Ordering::Relaxed) == serial | WITHHELD
+    }
+
+    /// For the driver that has a withheld receive's gate: lets any driver claim it, or none.
+    pub(super) fn decide(&self, serial: u64, is_offered: bool) {
+        // Release: pairs with `claim`, for what was done before the gate opened.
+        self.contest(serial).store(if is_offered { serial } else { 0 }, Ordering::Release);
     }
 
     /// Returns `true` to the one driver that may use and finish this receive.
     pub(super) fn claim(&self, serial: u64) -> bool {
-        // Relaxed: it only picks a winner. Each driver has its own copy of the request.
-        self.unclaimed[usize::from(serial as u16)]
-            .compare_exchange(serial, 0, Ordering::Relaxed, Ordering::Relaxed)
+        // Acquire: pairs with `decide`. Each driver has its own copy of the request.
+        self.contest(serial)
+            .compare_exchange(serial, 0, Ordering::Acquire, Ordering::Relaxed)
             .is_ok()
     }
 }
@@ -54,6 +74,8 @@ impl PortShared {
 pub(crate) struct DriverEnd {
     pub requests: counted::Sender<Request>,
     pub completions: handoff::Taker<Done>,
+    /// The slots whose word in `cancelled` has risen. A poke announces them.
+    pub cancels: Arc<Flags>,
 }
 
 /// The driver's side, with its state of the port's operations.
@@ -62,10 +84,11 @@ pub(crate) struct PortEnd {
     pub(super) shared: Arc<PortShared>,
     pub(super) requests: counted::Receiver<Request>,
     pub(super) completions: handoff::Giver<Done>,
+    pub(super) cancels: Arc<Flags>,
     pub(super) ops: Slab,
     pub(super) live: usize,
-    /// Sends behind a gate, which later sends of this port must not overtake.
-    pub(super) gated_sends: usize,
+    /// How many sends, and how many receives, wait in [lines](super::gates).
+    pub(super) in_lines: [usize; 2],
     /// Whether the port's thread may be asleep and has news.
     pub(super) owes_wake: bool,
     /// Whether the port steps this driver itself, and so never sleeps on its bell.
@@ -93,17 +116,19 @@ pub(crate) fn join(
 ) -> (DriverEnd, Box<PortEnd>) {
     let (sender, requests) = counted::channel(entries);
     let (completions, taker) = handoff::ring(depth);
+    let cancels = Arc::new(Flags::new(depth));
     let end = PortEnd {
+        cancels: Arc::clone(&cancels),
         shared: Arc::clone(shared),
         requests,
         completions,
         ops: Slab::new(depth),
         live: 0,
-        gated_sends: 0,
+        in_lines: [0; 2],
         owes_wake: false,
         is_inline: false,
         has_leaked: false,
         orphaned: None,
     };
-    (DriverEnd { requests: sender, completions: taker }, Box::new(end))
+    (DriverEnd { requests: sender, completions: taker, cancels }, Box::new(end))
 }

@@ -144,6 +144,17 @@ pub(crate) enum Gate {
     Signal(u32, u64),
     /// A grant has become quiet.
     Quiet(Held<Ledger>, Id),
+    /// The first driver has seen the gate of a contested receive open. The others may still have
+    /// their copies after it has completed, so they must not point to its event or trigger.
+    Offered,
+}
+
+impl Gate {
+    /// Whether the caller gave it, as an option.
+    #[inline]
+    pub fn is_callers(&self) -> bool {
+        matches!(self, Self::Event(_) | Self::Trigger(..))
+    }
 }
 
 /// Local bytes that lie together.
@@ -277,6 +288,8 @@ pub(crate) struct Intake {
     pub reduce: Option<(Reduce, Element)>,
     /// Several drivers got this receive, and the one that claims it first has it.
     pub contested: bool,
+    /// Later receives wait while this one is behind its gate.
+    pub keeps_place: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::cell::Cell;
+use super::gates::Wait;
 use super::marks::mark;
-use super::request::Gate;
 use super::{Driver, TICK_NS};
 
 /// A cell that has been idle this long is parked, unless it is the only active one.
@@ -56,7 +56,7 @@ impl Driver {
         active.retain(|&index| {
             let Some(cell) = &mut cells[index] else { return false };
             work += cell.tick(cx);
-            let is_idle = cx.now >= cell.worked_at + PARK_NS && cell.is_at_rest();
+            let is_idle = cx.now >= cell.worked_at + PARK_NS && cell.needs_no_tick();
             if awake == 1 || !is_idle || cell.is_gone() {
                 return true;
             }
@@ -91,7 +91,7 @@ impl Driver {
                 at_most(Duration::ZERO);
             } else if cell.must_be_polled() {
                 at_most(GATE_NAP);
-            } else if !cell.is_at_rest() {
+            } else if !cell.needs_no_tick() {
                 at_most(TIMER_NAP);
             }
         }
@@ -99,22 +99,17 @@ impl Driver {
             at_most(Duration::ZERO);
         }
         let is_clearing_up = self.cx.ops.ports.iter().flatten().any(|end| end.orphaned.is_some());
-        if self.cx.has_notices() || is_clearing_up {
+        if self.cx.has_notices() || is_clearing_up || self.cx.transfers > 0 {
             at_most(TIMER_NAP);
         }
-        let mut at = None;
-        while let Some(id) = self.cx.ops.live_after(at) {
-            at = Some(id);
-            let op = &self.cx.ops[id];
-            if op.request.deadline_ns != 0 {
-                let due = op.request.deadline_ns.max(self.tick_at);
-                at_most(Duration::from_nanos(due.saturating_sub(self.cx.now)));
-            }
-            match (op.state, &op.request.gate) {
-                (super::ops::State::Gated, Gate::Event(_) | Gate::Trigger(..)) => at_most(GATE_NAP),
-                _ if op.has_started() => at_most(TIMER_NAP),
-                _ => {}
-            }
+        if let Some((deadline_ns, _)) = self.cx.ops.next_timer() {
+            let due = deadline_ns.max(self.tick_at);
+            at_most(Duration::from_nanos(due.saturating_sub(self.cx.now)));
+        }
+        if self.cx.gates.have(Wait::Due) {
+            at_most(Duration::ZERO);
+        } else if self.cx.gates.must_be_polled() {
+            at_most(GATE_NAP);
         }
         nap
     }
@@ -125,6 +120,6 @@ impl Driver {
             let link = self.cells[index].as_mut().and_then(|cell| cell.link());
             link.into_iter().for_each(|link| link.disarm());
         }
-        self.ask_all_events_next();
+        self.cx.gates.note_sleep();
     }
 }

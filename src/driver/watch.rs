@@ -34,7 +34,7 @@ impl Driver {
         let may_glance = self.calm == Calm::Yes
             && now_ns < self.tick_at
             && !self.commands.has_news()
-            && !self.mailbox.wants_attention();
+            && !self.mailbox.attention.has_any();
         let cell = self.active.first().and_then(|&index| self.cells[index].as_deref_mut());
         let Some(Cell { session: Some(session), rail: Some(rail), .. }) =
             cell.filter(|_| may_glance)
@@ -66,7 +66,7 @@ impl Driver {
         let can_glance = |cell: &Cell| {
             cell.session.as_ref().is_some_and(Session::can_glance) && cell.is_at_rest()
         };
-        self.cx.gated.is_empty()
+        !self.cx.gates.want_a_look(&self.cx.hub)
             && !self.cx.gpus.is_busy()
             && self.cells[index].as_deref().is_some_and(can_glance)
     }
@@ -77,7 +77,7 @@ impl Driver {
     #[inline]
     pub fn watch(&mut self) {
         let mut link = match self.active[..] {
-            _ if self.cx.gpus.is_busy() || !self.cx.gated.is_empty() => return,
+            _ if self.cx.gpus.is_busy() || self.cx.gates.want_a_look(&self.cx.hub) => return,
             [] => None,
             [index] => match self.cells[index].as_deref_mut().and_then(Cell::in_shared_memory) {
                 Some(link) => Some(link),
@@ -93,6 +93,9 @@ impl Driver {
             if link.as_mut().is_some_and(|link| {
                 link.arrived(Lane::Message).is_some() || link.arrived(Lane::Bulk).is_some()
             }) {
+                return;
+            }
+            if self.cx.gates.want_a_look(&self.cx.hub) {
                 return;
             }
             spin_loop();

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::device::Device;
 use super::stream::Stream;
@@ -16,12 +16,19 @@ use crate::sys::cuda::Context;
 /// inside a CUDA graph: capture one [`bump_on`](Self::bump_on) after each layer, and every replay
 /// releases that layer's transfers. It also works on a machine with no GPU.
 #[derive(Clone)]
-pub struct Trigger(Arc<Lease>);
+pub struct Trigger(Arc<Lease>, u64);
 
 impl Trigger {
     /// A new counter. This does not initialise CUDA.
     pub fn new() -> Self {
-        Self(Arc::new(Lease::new()))
+        static TRIGGERS: AtomicU64 = AtomicU64::new(0);
+        // Relaxed: it only has to be unique.
+        Self(Arc::new(Lease::new()), TRIGGERS.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The same for its clones, and for no other trigger.
+    pub(crate) fn number(&self) -> u64 {
+        self.1
     }
 
     /// How often it has been raised, by the host and by the GPU together.

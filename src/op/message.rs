@@ -108,6 +108,7 @@ pub struct Receive<'a> {
     into: LocalMemory<'a>,
     peer: Option<&'a Peer>,
     reduce: Option<(Reduce, Element)>,
+    keeps_place: bool,
     options: Options<'a>,
 }
 
@@ -118,7 +119,13 @@ impl<'a> Receive<'a> {
     /// it is rejected as [`Full`](Rejection::Full) although the port has room.
     #[inline]
     pub fn new(into: impl Into<LocalMemory<'a>>) -> Self {
-        Self { into: into.into(), peer: None, reduce: None, options: Options::default() }
+        Self {
+            into: into.into(),
+            peer: None,
+            reduce: None,
+            keeps_place: false,
+            options: Options::default(),
+        }
     }
 
     /// Takes a message only from this peer, and fails if the peer is lost with none left.
@@ -131,6 +138,15 @@ impl<'a> Receive<'a> {
     /// Combines the message with what the memory holds, part by part as it arrives.
     pub fn reduce(mut self, reduce: Reduce, element: Element) -> Self {
         self.reduce = Some((reduce, element));
+        self
+    }
+
+    /// While it is behind its gate, makes this port's later receives wait if they could take the
+    /// same message. Without this a gated receive counts as posted when its gate opens.
+    ///
+    /// A gated receive from any peer needs it.
+    pub fn keep_place(mut self) -> Self {
+        self.keeps_place = true;
         self
     }
 
@@ -152,7 +168,7 @@ impl<'a> Receive<'a> {
             return Err(Rejection::Misaligned);
         }
         if self.peer.is_none() {
-            if self.options.after.is_some() {
+            if self.options.after.is_some() && !self.keeps_place {
                 return Err(Rejection::NeedsPeer);
             }
             port.check_room_everywhere()?;
@@ -170,7 +186,7 @@ impl Submit for Receive<'_> {
             Ok(into) => into,
             Err(reason) => return Err(self.into.reject(reason)),
         };
-        let Self { into: local, peer, reduce, options } = self;
+        let Self { into: local, peer, reduce, keeps_place, options } = self;
         let mut target = peer.map_or((0, Id::NONE), |peer| (peer.party.home, peer.party.id));
         let is_plain = options.are_plain() && reduce.is_none() && into.start.place == Place::Host;
         // SAFETY: `check` found the extent in this memory, which the next slot gets.
@@ -184,7 +200,7 @@ impl Submit for Receive<'_> {
         }
         let slot = port.claim(options.tag);
         port.slot(slot).hold(local);
-        let work = Work::Receive(Intake { into, reduce, contested });
+        let work = Work::Receive(Intake { into, reduce, contested, keeps_place });
         // SAFETY: The slot holds the memory.
         Ok(unsafe { port.dispatch(slot, target, work, Gate::Open, &options) })
     }

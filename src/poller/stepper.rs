@@ -9,11 +9,12 @@ use crate::driver::hub::{ALARM_KEY, Mailbox, nanoseconds};
 use crate::driver::request::Glanced;
 use crate::sys::os::clock;
 
-/// Parked links are listened to once in this many passes, as that takes a system call.
-const LISTEN_PASSES: u32 = 512;
+/// Parked links are listened to this often, as that takes a system call.
+const LISTEN_NS: u64 = 50_000;
 
-/// A glance counts as this many of them.
-const GLANCE_PASSES: u32 = 4;
+/// An inline pass has only the coarse time. While links are parked, one in this many passes and
+/// glances reads the precise clock.
+const PASSES_PER_CLOCK: u32 = 8;
 
 /// A driver that may sleep offers its core once it has been idle this long, in case the thread that
 /// it waits for needs it.
@@ -26,14 +27,15 @@ pub(crate) struct Stepper {
     spin_ns: u64,
     /// When the driver was first seen to be idle, or 0 while it works.
     idle_since: u64,
-    until_listening: u32,
+    listen_at: u64,
+    until_clock: u32,
 }
 
 impl Stepper {
     pub fn new(driver: Driver, idle: Idle, spin: Duration) -> Self {
         let mailbox = Arc::clone(driver.mailbox());
         let spin_ns = nanoseconds(spin);
-        Self { driver, mailbox, idle, spin_ns, idle_since: 0, until_listening: LISTEN_PASSES }
+        Self { driver, mailbox, idle, spin_ns, idle_since: 0, listen_at: 0, until_clock: 0 }
     }
 
     /// One pass on the precise clock, which the busy share and the longest pass are taken from.
@@ -59,12 +61,9 @@ impl Stepper {
     /// See [`Driver::glance`].
     #[inline(always)]
     pub fn glance(&mut self) -> Glanced {
-        if self.driver.has_parked() {
-            // Only a pass listens to parked links, and a glance may be all that a wait makes.
-            if self.until_listening <= GLANCE_PASSES {
-                return Glanced::Nothing;
-            }
-            self.until_listening -= GLANCE_PASSES;
+        // Only a pass listens to parked links, and a glance may be all that a wait makes.
+        if self.driver.has_parked() && self.is_time_to_listen(0) {
+            return Glanced::Nothing;
         }
         let glanced = self.driver.glance(clock::coarse_ns());
         if !matches!(glanced, Glanced::Nothing) {
@@ -75,7 +74,6 @@ impl Stepper {
 
     /// One pass by a thread that comes only now and then.
     pub fn tending_pass(&mut self) -> usize {
-        self.until_listening = 1;
         self.driver.take_over_from_port();
         let work = self.timed_pass();
         self.driver.forbid_glance();
@@ -84,17 +82,24 @@ impl Stepper {
 
     #[inline(never)]
     fn pass(&mut self, now_ns: u64) -> usize {
-        if self.driver.has_parked() {
-            self.until_listening -= 1;
-            if self.until_listening == 0 {
-                self.listen(Some(Duration::ZERO), |_| {});
-            }
+        if self.driver.has_parked() && self.is_time_to_listen(now_ns) {
+            self.listen(Some(Duration::ZERO), |_| {});
         }
         let work = self.driver.step(now_ns);
         if work > 0 {
             self.idle_since = 0;
         }
         work
+    }
+
+    /// Once it holds, it does so until the next `listen`. `known_ns` is a time that has passed.
+    #[inline(always)]
+    fn is_time_to_listen(&mut self, known_ns: u64) -> bool {
+        self.until_clock = self.until_clock.checked_sub(1).unwrap_or(PASSES_PER_CLOCK);
+        if self.until_clock == 0 && clock::precise_ns() >= self.listen_at {
+            self.listen_at = 0;
+        }
+        known_ns >= self.listen_at
     }
 
     /// Waits for wake descriptors, and unparks their cells after `woken`.
@@ -110,7 +115,7 @@ impl Stepper {
             }
         });
         woken.into_iter().for_each(|woken| woken(driver));
-        self.until_listening = LISTEN_PASSES;
+        self.listen_at = clock::precise_ns() + LISTEN_NS;
     }
 
     /// What follows a pass that did nothing. It returns within `limit`, and soon after `is_over`.

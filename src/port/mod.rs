@@ -287,14 +287,14 @@ impl Port {
             self.shared.cancelled.raise(number.into(), slot.serial);
             // Any driver may have claimed a receive from any peer, but then it has its message.
             let lane = &mut self.lanes[usize::from(slot.driver)];
+            lane.end.cancels.raise(number.into());
             lane.end.requests.poke();
             lane.mailbox.wake();
         };
         if self.slots.at(token.slot()).members == 0 {
             cancel(token.slot(), self.slots.at(token.slot()));
         } else {
-            let members = self.slots.dispatched().filter(|(_, slot)| slot.group == token.slot());
-            members.for_each(|(number, slot)| cancel(number, slot));
+            self.slots.members(token.slot()).for_each(|(number, slot)| cancel(number, slot));
         }
         Ok(())
     }

@@ -56,10 +56,11 @@ pub(crate) struct Slot {
     pub(super) holds_more: bool,
     /// The driver that can cancel it.
     pub(super) driver: u16,
+    /// In the list of free slots, of ready ones, or of a scatter and its writes.
     previous: u16,
     next: u16,
     /// Of a scatter's write: the scatter's slot. Of a scatter: how many writes have not ended.
-    pub(super) group: u16,
+    group: u16,
     pub(super) members: u16,
     tag: u64,
     /// Its completion, field by field, since a copy of a whole that was written in parts stalls.
@@ -275,7 +276,7 @@ impl Slots {
     pub fn make_group(&mut self, number: u16, members: usize) {
         let slot = self.at(number);
         (slot.value, slot.peer, slot.path, slot.members) = (0, Id::NONE, None, members as u16);
-        slot.duration_ns = 0;
+        (slot.duration_ns, slot.next) = (0, NONE);
         if members == 0 {
             self.push_ready(number);
         }
@@ -292,9 +293,22 @@ impl Slots {
         self.push_ready(number);
     }
 
-    /// The slots in flight that a driver has.
-    pub fn dispatched(&self) -> impl Iterator<Item = (u16, &Slot)> {
-        (0..=u16::MAX).zip(&self.slots[..self.depth]).filter(|(_, slot)| slot.is_dispatched())
+    /// Takes a free slot for one of a group's writes.
+    pub fn claim_member(&mut self, group: u16) -> u16 {
+        let number = self.claim(0).0.slot();
+        let next = std::mem::replace(&mut self.at(group).next, number);
+        let member = self.at(number);
+        (member.group, member.previous, member.next) = (group, group, next);
+        if next != NONE {
+            self.at(next).previous = number;
+        }
+        number
+    }
+
+    /// A group's writes that have not ended.
+    pub fn members(&self, group: u16) -> impl Iterator<Item = (u16, &Slot)> {
+        let after = |slot: &Slot| Some((slot.next, self.slots.get(usize::from(slot.next))?));
+        std::iter::successors(after(&self.slots[usize::from(group)]), move |(_, slot)| after(slot))
     }
 
     /// Records a completion.
@@ -337,9 +351,13 @@ impl Slots {
     #[cold]
     fn end_member(&mut self, number: u16) {
         let member = self.at(number);
-        let Slot { value, peer, duration_ns, path, fault, group, .. } = *member;
+        let Slot { value, peer, duration_ns, path, fault, group, previous, next, .. } = *member;
         (member.fault, member.group) = (None, NONE);
         self.release(number);
+        self.at(previous).next = next;
+        if next != NONE {
+            self.at(next).previous = previous;
+        }
         let whole = self.at(group);
         // A leak outranks any other fault, as it alone forbids reusing the memory.
         if fault.is_some() && whole.fault.is_none() || fault == Some(Fault::Leaked) {

@@ -96,9 +96,7 @@ impl Port {
     }
 
     pub(crate) fn claim_in_group(&mut self, group: Token) -> u16 {
-        let (token, slot) = self.slots.claim(0);
-        slot.group = group.slot();
-        token.slot()
+        self.slots.claim_member(group.slot())
     }
 
     #[inline(always)]
@@ -197,13 +195,16 @@ impl Port {
         token
     }
 
-    /// Sends a receive from any peer to all drivers but the first, which alone minds its deadline.
+    /// Sends a receive from any peer to all drivers but the first, which alone minds its deadline and
+    /// its gate.
     fn offer_to_others(&mut self, request: &Request) {
-        self.shared.offer(request.serial);
+        let is_gated = request.gate.is_callers();
+        self.shared.enter(request.serial, is_gated);
         for lane in &mut self.lanes[1..] {
             // SAFETY: The slot holds the latch, and only the driver that claims the receive uses it.
             let latch = request.latch.as_deref().map(|latch| unsafe { Alias::new(latch) });
-            lane.send(Request { deadline_ns: 0, gate: Gate::Open, latch, ..*request });
+            let gate = if is_gated { Gate::Offered } else { Gate::Open };
+            lane.send(Request { deadline_ns: 0, gate, latch, ..*request });
         }
     }
 }

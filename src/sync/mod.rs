@@ -5,6 +5,7 @@
 pub(crate) mod bell;
 pub(crate) mod biased;
 pub(crate) mod counted;
+pub(crate) mod flags;
 pub(crate) mod handoff;
 #[cfg(all(test, spinlane_loom))]
 mod models;

@@ -5,6 +5,7 @@ use loom::thread;
 
 use super::bell::Bell;
 use super::biased::Biased;
+use super::flags::Flags;
 use super::shim::model::holds_and_needs;
 use super::shim::{AtomicU64, Ordering};
 use super::stack::Stack;
@@ -183,5 +184,31 @@ fn loom_the_owner_and_a_guest_of_a_biased_lock_take_turns() {
         (0..2).for_each(|_| owner.with(|count| *count += 1));
         let has_visited = guest.join().unwrap();
         assert_eq!(owner.with(|count| *count), 3 + i32::from(has_visited));
+    });
+}
+
+#[test]
+fn loom_a_raised_flag_is_taken_once_and_behind_what_it_is_about() {
+    holds_and_needs(&["flags raise", "flags take"], || {
+        let (flags, (ours, theirs)) = (Arc::new(Flags::new(128)), Payload::pair());
+        flags.raise(1);
+        let raiser = flags.clone();
+        let raiser = thread::spawn(move || {
+            theirs.write();
+            raiser.raise(70);
+        });
+        let mut taken = Vec::new();
+        let mut take = || {
+            if flags.has_any() {
+                flags.take(|index| {
+                    assert!(index == 1 || ours.is_written());
+                    taken.push(index);
+                });
+            }
+        };
+        take();
+        raiser.join().unwrap();
+        take();
+        assert_eq!(taken, [1, 70]);
     });
 }

@@ -266,12 +266,12 @@ impl Session {
         (self.end, self.refusal) = (Some(End::Shutting), Some(cause));
         self.rails.shut_all(cause);
         self.abort_where(cx, cause, |_| true);
-        let mut next = cx.gated.first();
+        let mut next = cx.gates.all.first();
         while let Some(id) = next {
             next = cx.ops.next(id);
             let request = &cx.ops[id].request;
             if request.peer == self.peer && !matches!(request.work, Work::Receive(_)) {
-                cx.ungate(id);
+                cx.gates.remove(&mut cx.ops, id);
                 cx.fail(id, cause);
             }
         }
@@ -320,6 +320,11 @@ impl Session {
             && has_no_timer
             && !self.is_gone()
             && self.end != Some(End::Shutting)
+    }
+
+    /// Whether an operation that has started waits only for the peer's next frame.
+    pub fn awaits_peer(&self) -> bool {
+        self.notes.await_answers() || self.receiving.is_landing()
     }
 
     /// Whether a glance can stand in for a pass, if the session is at rest.

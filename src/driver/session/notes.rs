@@ -44,6 +44,10 @@ impl Notes {
         !self.answers.is_empty()
     }
 
+    pub fn await_answers(&self) -> bool {
+        self.asked.iter().any(Option::is_some)
+    }
+
     /// An update that was sent is never sent again, so it is applied at most once.
     pub fn forget(&mut self, id: OpId) {
         self.asked.iter_mut().filter(|asked| **asked == Some(id)).for_each(|asked| *asked = None);

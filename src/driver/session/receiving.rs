@@ -81,6 +81,10 @@ impl Receiving {
         self.expected > 0
     }
 
+    pub fn is_landing(&self) -> bool {
+        self.landing.is_some()
+    }
+
     #[inline]
     pub fn owes_credit(&self) -> bool {
         self.freed >= self.return_at

@@ -10,6 +10,7 @@ mod nonblocking;
 mod peers;
 mod rails;
 mod repair;
+mod waiting;
 
 use std::io::{Read as _, Write as _};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
