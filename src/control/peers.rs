@@ -106,7 +106,12 @@ impl Control {
         // A peer hangs up as soon as a stopping driver shuts its link, which is no cause.
         self.desk.hub.lose_peer(party, self.pollers.stop_cause().unwrap_or(cause));
         let cause = party.lost.get().copied().unwrap_or(cause);
-        tracing::info!(peer = party.name, %cause, "peer down");
+        match cause {
+            Fault::PeerClosed | Fault::Shutdown => {
+                tracing::info!(peer = party.name, %cause, "peer down")
+            }
+            _ => tracing::warn!(peer = party.name, %cause, "peer down"),
+        }
         self.desk.leave(party.id, cause);
         lending.iter().for_each(|lending| self.epoll.remove(&*lending.channel.socket));
         if let Some(known) = self.peers.get_mut(&party.id) {

@@ -175,6 +175,11 @@ impl Engine {
         Ok(hub.notifier.get_or_init(|| made).clone())
     }
 
+    /// Whether this is the engine that `peer` leads to, from any engine of this process.
+    pub fn is_other_end_of(&self, peer: &Peer) -> bool {
+        self.peers().first().is_some_and(|own| own.party.instances.0 == peer.party.instances.1)
+    }
+
     /// The oldest event that has not been taken, waiting for one for at most `timeout`.
     ///
     /// The engine keeps the last 4,096. After shutdown this returns what is left, and never waits.

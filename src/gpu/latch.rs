@@ -102,6 +102,12 @@ impl Latch {
         self.0.words.host_count.load(Ordering::Acquire)
     }
 
+    /// How many holds have begun, each after all the work that was before it in its stream.
+    pub(super) fn holds_begun(&self) -> u64 {
+        // Acquire: that work's kernels had ended before the hold's added to this.
+        self.0.words.gpu_count.load(Ordering::Acquire)
+    }
+
     /// Whether every operation that has released it succeeded, and no hold timed out.
     ///
     /// # Errors

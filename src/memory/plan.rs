@@ -104,7 +104,7 @@ impl Pages {
         check_listed(source.len())?;
         let Grid { source_stride, destination_stride, len, .. } = self.grid;
         let is_dense = source_stride == len && destination_stride == len;
-        let mut pairs = Vec::with_capacity(source.len());
+        let mut pairs = room_for(source.len())?;
         let (mut highest, mut runs) = ([0; 2], source.len() as u64);
         with_wide_vectors(
             #[inline(always)]
@@ -182,6 +182,15 @@ fn too_far() -> Error {
     invalid("an offset or its total length overflows 2^60")
 }
 
+fn room_for<T>(count: usize) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    list.try_reserve_exact(count).map_err(|_| {
+        let cause = format!("there is not enough memory for its {count} pieces");
+        Error::new(ErrorKind::OutOfMemory, "make a plan", cause)
+    })?;
+    Ok(list)
+}
+
 fn check_listed(count: usize) -> Result<()> {
     if count > MAX_LISTED {
         let cause = format!("it lists more than {MAX_LISTED} pieces");
@@ -209,7 +218,7 @@ impl Plan {
     pub fn ranges(ranges: impl IntoIterator<Item = (u64, u64, u64)>) -> Result<Self> {
         let ranges = ranges.into_iter();
         check_listed(ranges.size_hint().0)?;
-        let mut pieces = Vec::<Piece>::with_capacity(ranges.size_hint().0);
+        let mut pieces = room_for::<Piece>(ranges.size_hint().0)?;
         let mut reach = Reach::default();
         for (listed, (source, destination, len)) in ranges.enumerate() {
             check_listed(listed + 1)?;

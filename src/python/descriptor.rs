@@ -1,15 +1,10 @@
 //! Descriptors. They are plain values.
 
 use pyo3::prelude::*;
-use pyo3::types::PyType;
+use pyo3::types::{PyString, PyType};
 
-#[derive(FromPyObject)]
-enum Form {
-    #[pyo3(annotation = "str")]
-    Text(String),
-    #[pyo3(annotation = "bytes")]
-    Binary(pyo3::pybacked::PyBackedBytes),
-}
+use super::arguments::{MAX_TEXT_LEN, content, is_bytes, wrong_type};
+use super::errors::DescriptorError;
 
 /// What a peer needs in order to use a grant. Send it there by any means.
 ///
@@ -21,10 +16,16 @@ pub struct Descriptor(pub(super) crate::Descriptor);
 #[pymethods]
 impl Descriptor {
     #[new]
-    fn new(data: Form) -> PyResult<Self> {
-        Ok(Self(match data {
-            Form::Text(text) => text.parse()?,
-            Form::Binary(bytes) => crate::Descriptor::from_bytes(&bytes)?,
+    fn new(data: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if !is_bytes(data) && !data.is_instance_of::<PyString>() {
+            return Err(wrong_type("give the str or the bytes of a descriptor", data));
+        }
+        if data.len()? > MAX_TEXT_LEN {
+            return Err(DescriptorError::new_err(format!("no descriptor is {} long", data.len()?)));
+        }
+        Ok(Self(match data.cast::<PyString>() {
+            Ok(text) => text.to_str()?.parse()?,
+            Err(_) => crate::Descriptor::from_bytes(&content(data, |_| Ok(()))?)?,
         }))
     }
 

@@ -4,12 +4,16 @@
 
 use std::fmt::Display;
 
-use pyo3::buffer::{Element, ElementType, PyUntypedBuffer};
+use pyo3::buffer::{ElementType, PyUntypedBuffer};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyTuple};
 
+use super::arguments::{check_len, len_of, room_for, wrong_type};
 use super::errors::InputError;
+
+/// As many pages or ranges as a plan can list.
+const MAX_LISTED: usize = 1 << 26;
 
 /// An unsigned integer that any of Python's can be checked against.
 pub trait Unsigned: TryFrom<u64> + TryFrom<i64> + Default {}
@@ -19,12 +23,28 @@ impl Unsigned for u64 {}
 
 /// The integers of a list, a tuple, a range, a tensor or a buffer, which is called `name`.
 pub fn flat<T: Unsigned>(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<T>> {
-    if let Some(listed) = listed(object, name) {
-        return listed;
+    at_most(MAX_LISTED, object, name)
+}
+
+/// As [`flat`], with a lower limit.
+pub fn at_most<T: Unsigned>(
+    limit: usize,
+    object: &Bound<'_, PyAny>,
+    name: &str,
+) -> PyResult<Vec<T>> {
+    // Before a tensor is copied to the host. What has no length is refused below.
+    let len = len_of(object).unwrap_or(0);
+    check_len(name, len, limit, "numbers")?;
+    if is_listed(object) {
+        let mut all = room_for(len, name)?;
+        for item in object.try_iter()?.take(len) {
+            all.push(one(&item?, name)?);
+        }
+        return Ok(all);
     }
-    let buffer = buffer(object)?;
+    let buffer = buffer(object, limit)?;
     match buffer.shape() {
-        [_] => from_buffer(object.py(), &buffer, name),
+        &[len] => check_len(name, len, limit, "numbers").and_then(|()| from_buffer(&buffer, name)),
         shape => Err(InputError::new_err(format!("{name} has shape {shape:?}, and must be flat"))),
     }
 }
@@ -32,91 +52,96 @@ pub fn flat<T: Unsigned>(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<
 /// As [`flat`], for N rows of 3, one row after the other.
 pub fn triples(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u64>> {
     let misshapen = |what: String| InputError::new_err(format!("{name} must be N x 3, {what}"));
-    if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
-        let mut all = Vec::new();
-        for row in object.try_iter()? {
-            match flat(&row?, name)? {
-                row if row.len() == 3 => all.extend::<Vec<u64>>(row),
-                row => return Err(misshapen(format!("and has a row of {}", row.len()))),
+    let rows = len_of(object).unwrap_or(0);
+    check_len(name, rows, MAX_LISTED, "rows")?;
+    if is_listed(object) {
+        let mut all = room_for(3 * rows, name)?;
+        for row in object.try_iter()?.take(rows) {
+            let row = row?;
+            match len_of(&row) {
+                Ok(len) if len != 3 => return Err(misshapen(format!("and has a row of {len}"))),
+                _ => all.extend(at_most::<u64>(3, &row, name)?),
             }
         }
         return Ok(all);
     }
-    let buffer = buffer(object)?;
+    let buffer = buffer(object, 3 * rows)?;
     match buffer.shape() {
-        [_, 3] => from_buffer(object.py(), &buffer, name),
+        &[rows, 3] => {
+            check_len(name, rows, MAX_LISTED, "rows").and_then(|()| from_buffer(&buffer, name))
+        }
         shape => Err(misshapen(format!("and has shape {shape:?}"))),
     }
 }
 
-fn listed<T: Unsigned>(object: &Bound<'_, PyAny>, name: &str) -> Option<PyResult<Vec<T>>> {
-    let one = |item: Bound<'_, PyAny>| match item.extract::<u64>() {
+fn is_listed(object: &Bound<'_, PyAny>) -> bool {
+    object.is_instance_of::<PyList>()
+        || object.is_instance_of::<PyTuple>()
+        || object.is_instance_of::<PyRange>()
+}
+
+fn one<T: Unsigned>(item: &Bound<'_, PyAny>, name: &str) -> PyResult<T> {
+    match item.extract::<u64>() {
         Ok(value) => T::try_from(value).map_err(|_| out_of_range::<T>(name, value)),
         Err(error) if error.is_instance_of::<PyOverflowError>(item.py()) => {
             Err(out_of_range::<T>(name, item))
         }
-        Err(_) => Err(PyTypeError::new_err(format!("{name} holds {item:?}, which is no integer"))),
-    };
-    if let Ok(list) = object.cast::<PyList>() {
-        return Some(list.iter().map(one).collect());
+        Err(_) => Err(wrong_type(&format!("an item of {name} is no integer: give an int"), item)),
     }
-    (object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyRange>())
-        .then(|| object.try_iter()?.map(|item| one(item?)).collect())
 }
 
-fn buffer(object: &Bound<'_, PyAny>) -> PyResult<PyUntypedBuffer> {
+fn buffer(object: &Bound<'_, PyAny>, limit: usize) -> PyResult<PyUntypedBuffer> {
     PyUntypedBuffer::get(object).or_else(|_| {
         let foreign = object.py().import("spinlane._foreign")?;
-        PyUntypedBuffer::get(&foreign.call_method1("integer_buffer", (object,))?)
+        PyUntypedBuffer::get(&foreign.call_method1("integer_buffer", (object, limit))?)
     })
 }
 
-fn from_buffer<T: Unsigned>(
-    py: Python<'_>,
-    buffer: &PyUntypedBuffer,
-    name: &str,
-) -> PyResult<Vec<T>> {
+fn from_buffer<T: Unsigned>(buffer: &PyUntypedBuffer, name: &str) -> PyResult<Vec<T>> {
     use ElementType::{SignedInteger, UnsignedInteger};
     let format = buffer.format();
     let is_big_endian = matches!(format.to_bytes(), [b'>' | b'!', ..]);
-    match ElementType::from_format(format) {
+    match (ElementType::from_format(format), buffer.item_size()) {
         _ if is_big_endian => Err(PyTypeError::new_err(format!("{name} is big-endian"))),
-        SignedInteger { bytes: 1 } => convert::<i8, i64, T>(py, buffer, name),
-        SignedInteger { bytes: 2 } => convert::<i16, i64, T>(py, buffer, name),
-        SignedInteger { bytes: 4 } => convert::<i32, i64, T>(py, buffer, name),
-        SignedInteger { bytes: 8 } => convert::<i64, i64, T>(py, buffer, name),
-        UnsignedInteger { bytes: 1 } => convert::<u8, u64, T>(py, buffer, name),
-        UnsignedInteger { bytes: 2 } => convert::<u16, u64, T>(py, buffer, name),
-        UnsignedInteger { bytes: 4 } => convert::<u32, u64, T>(py, buffer, name),
-        UnsignedInteger { bytes: 8 } => convert::<u64, u64, T>(py, buffer, name),
+        _ if buffer.suboffsets().is_some() => {
+            Err(PyTypeError::new_err(format!("{name} is an array of pointers; copy it")))
+        }
+        (SignedInteger { .. }, 1) => convert::<i8, i64, T>(buffer, name),
+        (SignedInteger { .. }, 2) => convert::<i16, i64, T>(buffer, name),
+        (SignedInteger { .. }, 4) => convert::<i32, i64, T>(buffer, name),
+        (SignedInteger { .. }, 8) => convert::<i64, i64, T>(buffer, name),
+        (UnsignedInteger { .. }, 1) => convert::<u8, u64, T>(buffer, name),
+        (UnsignedInteger { .. }, 2) => convert::<u16, u64, T>(buffer, name),
+        (UnsignedInteger { .. }, 4) => convert::<u32, u64, T>(buffer, name),
+        (UnsignedInteger { .. }, 8) => convert::<u64, u64, T>(buffer, name),
         _ => Err(PyTypeError::new_err(format!(
             "{name} must hold integers, and its elements have the format {format:?}"
         ))),
     }
 }
 
-fn convert<Item: Element + Into<Wide>, Wide: Copy + Display, T: Unsigned + TryFrom<Wide>>(
-    py: Python<'_>,
+/// The buffer has one or two dimensions, and its elements are `Item`s.
+fn convert<Item: Into<Wide>, Wide: Copy + Display, T: Unsigned + TryFrom<Wide>>(
     buffer: &PyUntypedBuffer,
     name: &str,
 ) -> PyResult<Vec<T>> {
-    if buffer.item_count() == 0 {
-        return Ok(Vec::new());
-    }
-    let buffer = buffer.as_typed::<Item>()?;
-    let mut bad = None;
+    let (mut all, mut bad) = (room_for(buffer.item_count(), name)?, None);
+    let first = buffer.buf_ptr().cast::<Item>();
     // With no early exit, the length is known and the loop is tight.
-    let mut one = |item: Item| {
-        let wide: Wide = item.into();
+    let mut one = |offset: isize| {
+        // SAFETY: `buffer` holds an item at each offset below, and no reference to it is made.
+        let wide: Wide = unsafe { first.byte_offset(offset).read_unaligned() }.into();
         T::try_from(wide).inspect_err(|_| bad = Some(wide)).unwrap_or_default()
     };
-    let all = match buffer.as_slice_ptr() {
-        Some(items) => (0..items.len())
-            // SAFETY: `buffer` holds that many aligned items, and no reference to them is made.
-            .map(|index| one(unsafe { items.cast::<Item>().add(index).read() }))
-            .collect(),
-        None => buffer.to_vec(py)?.into_iter().map(one).collect(),
-    };
+    if buffer.is_c_contiguous() {
+        all.extend((0..buffer.item_count()).map(|at| one((at * size_of::<Item>()) as isize)));
+    } else {
+        let (shape, strides) = (buffer.shape(), buffer.strides());
+        let (columns, step) = (*shape.get(1).unwrap_or(&1), *strides.get(1).unwrap_or(&0));
+        for row in 0..shape[0] as isize {
+            all.extend((0..columns as isize).map(|column| one(row * strides[0] + column * step)));
+        }
+    }
     bad.map_or(Ok(all), |bad| Err(out_of_range::<T>(name, bad)))
 }
 

@@ -1,14 +1,20 @@
 //! Learning when the engine has let go of memory. A thread of the engine drops the owner.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use pyo3::prelude::*;
 
+use super::background::Background;
 use super::patience::Patience;
+
+/// What keeps the bytes of Python objects where they are. Dropping it takes no GIL.
+pub type Holder = Arc<Py<PyAny>>;
 
 /// What the engine holds for as long as it may touch the caller's memory.
 pub struct Owner {
-    /// Dropping it takes no GIL: PyO3 releases it when a Python thread next enters this module.
-    _object: Option<Py<PyAny>>,
+    holder: Option<Holder>,
     _held: Sender<()>,
 }
 
@@ -17,16 +23,28 @@ pub struct Owner {
 pub struct Release(Receiver<()>);
 
 impl Owner {
-    pub fn new(object: Option<Py<PyAny>>) -> (Self, Release) {
+    pub fn new(holder: Option<Holder>) -> (Self, Release) {
         let (held, release) = bounded(0);
-        (Self { _object: object, _held: held }, Release(release))
+        (Self { holder, _held: held }, Release(release))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if self.holder.take().and_then(Arc::into_inner).is_some() {
+            Background::current().inspect(|background| background.release_objects());
+        }
     }
 }
 
 impl Release {
+    pub fn comes_within(&self, timeout: Duration) -> bool {
+        self.0.recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected)
+    }
+
     pub fn wait(&self, patience: &mut Patience) -> PyResult<()> {
         patience.until("the engine to finish with the memory", |slice| {
-            (self.0.recv_timeout(slice) == Err(RecvTimeoutError::Disconnected)).then_some(())
+            self.comes_within(slice).then_some(())
         })
     }
 }

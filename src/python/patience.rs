@@ -1,17 +1,28 @@
 //! Blocking without the GIL, in slices between which Ctrl-C is noticed. The blocked thread owns it.
 
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
+use super::arguments::wrong_type;
+use super::background::Background;
 use super::errors::{InputError, TimedOutError};
-use super::log;
+use super::lock;
 
 /// The longest that one sleep lasts.
 const SLICE: Duration = Duration::from_millis(10);
 
 /// How often a blocked thread takes the GIL to run Python's signal handlers.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The bounds of a sleep between two looks at something that cannot wake us.
+const SHORTEST_NAP: Duration = Duration::from_micros(10);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+/// How long a call waits for the records that were made during it, so that they come before
+/// whatever the program says of its outcome.
+const LOG_PATIENCE: Duration = Duration::from_millis(100);
 
 /// A number of seconds, as Python gives a timeout.
 #[derive(Clone, Copy)]
@@ -21,7 +32,10 @@ impl FromPyObject<'_, '_> for Seconds {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        match object.extract::<f64>()? {
+        match object
+            .extract::<f64>()
+            .map_err(|_| wrong_type("give seconds as a number", &object))?
+        {
             seconds @ 0.0.. => {
                 Ok(Self(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
             }
@@ -30,11 +44,19 @@ impl FromPyObject<'_, '_> for Seconds {
     }
 }
 
+/// Sleeps for at most `slice`, and for less in a wait whose `start` was only just now.
+pub fn nap(start: Instant, slice: Duration) {
+    std::thread::sleep((start.elapsed() / 16).clamp(SHORTEST_NAP, LONGEST_NAP).min(slice));
+}
+
 /// How long a call may still block.
 pub struct Patience {
     start: Instant,
     timeout: Duration,
     next_signals: Duration,
+    /// Whether the first exception of a signal handler is kept for the end, and that exception.
+    defers: bool,
+    deferred: Option<PyErr>,
 }
 
 /// Runs `work` without the GIL.
@@ -43,16 +65,45 @@ pub fn blocking<T: Send>(
     timeout: Option<Seconds>,
     work: impl FnOnce(&mut Patience) -> PyResult<T> + Send,
 ) -> PyResult<T> {
-    let timeout = timeout.map_or(Duration::MAX, |seconds| seconds.0);
-    let mut patience = Patience { start: Instant::now(), timeout, next_signals: SIGNAL_INTERVAL };
-    let outcome = py.detach(|| work(&mut patience));
-    log::flush(py);
-    outcome
+    Patience::new(timeout).block(py, work)
 }
 
 impl Patience {
+    pub fn new(timeout: Option<Seconds>) -> Self {
+        let timeout = timeout.map_or(Duration::MAX, |seconds| seconds.0);
+        let (start, next_signals) = (Instant::now(), SIGNAL_INTERVAL);
+        Self { start, timeout, next_signals, defers: false, deferred: None }
+    }
+
+    /// For the end of a `with` block, behind which the program takes its memory to be quiet even
+    /// as an exception passes. Ctrl-C is raised once the work is done, and a second one at once.
+    pub fn to_the_end() -> Self {
+        Self { defers: true, ..Self::new(None) }
+    }
+
+    /// Runs `work` without the GIL.
+    pub fn block<T: Send>(
+        &mut self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Self) -> PyResult<T> + Send,
+    ) -> PyResult<T> {
+        let outcome = py.detach(|| {
+            let before = Background::current().map(|background| (background, background.logged()));
+            let outcome = work(self);
+            if let Some((background, _)) = before.filter(|(now, logged)| now.logged() > *logged) {
+                background.flush(self.left().min(LOG_PATIENCE));
+            }
+            outcome
+        });
+        outcome.and_then(|value| self.deferred.take().map_or(Ok(value), Err))
+    }
+
+    fn left(&self) -> Duration {
+        self.timeout.saturating_sub(self.start.elapsed())
+    }
+
     pub fn has_run_out(&self) -> bool {
-        self.start.elapsed() >= self.timeout
+        self.left().is_zero()
     }
 
     /// Repeats `attempt`, which may sleep for the time that it is given, until it yields a value.
@@ -64,35 +115,57 @@ impl Patience {
     pub fn until<T>(
         &mut self,
         awaited: &str,
-        mut attempt: impl FnMut(Duration) -> Option<T>,
+        attempt: impl FnMut(Duration) -> Option<T>,
     ) -> PyResult<T> {
+        self.until_or_none(attempt)?.ok_or_else(|| self.ran_out(awaited))
+    }
+
+    pub fn ran_out(&self, awaited: &str) -> PyErr {
+        TimedOutError::new_err(format!("waited {:?} in vain for {awaited}", self.timeout))
+    }
+
+    /// As [`until`](Self::until), but `None` once the time is up.
+    pub fn until_or_none<T>(
+        &mut self,
+        mut attempt: impl FnMut(Duration) -> Option<T>,
+    ) -> PyResult<Option<T>> {
         loop {
-            let left = self.timeout.saturating_sub(self.start.elapsed());
-            if let Some(value) = attempt(left.min(SLICE)) {
-                return Ok(value);
+            if let Some(value) = attempt(self.left().min(SLICE)) {
+                return Ok(Some(value));
             }
             let waited = self.start.elapsed();
             if waited >= self.timeout {
-                let text = format!("waited {:?} in vain for {awaited}", self.timeout);
-                return Err(TimedOutError::new_err(text));
+                return Ok(None);
             }
             if waited >= self.next_signals {
                 self.next_signals = waited + SIGNAL_INTERVAL;
-                Python::try_attach(|py| py.check_signals()).transpose()?;
+                match Python::try_attach(|py| py.check_signals()) {
+                    Some(Err(error)) if self.defers && self.deferred.is_none() => {
+                        self.deferred = Some(error);
+                    }
+                    Some(Err(error)) => return Err(error),
+                    _ => {}
+                }
             }
         }
     }
 
     /// Runs a call that cannot be cut into slices on a thread of its own. If the wait ends early,
-    /// the call goes on there.
+    /// the call goes on there. With no thread to be had, it runs on this one.
     pub fn aside<T: Send + 'static>(
         &mut self,
         awaited: &str,
         call: impl FnOnce() -> T + Send + 'static,
     ) -> PyResult<T> {
         let (sender, outcome) = crossbeam_channel::bounded(1);
-        let thread = std::thread::Builder::new().name("spinlane-call".into());
-        thread.spawn(move || sender.send(call()).ok())?;
-        self.until(awaited, |slice| outcome.recv_timeout(slice).ok())
+        let call = Arc::new(Mutex::new(Some(move || {
+            sender.send(std::panic::catch_unwind(std::panic::AssertUnwindSafe(call))).ok();
+        })));
+        let run = move || lock(&call).take().into_iter().for_each(|call| call());
+        if std::thread::Builder::new().name("spinlane-call".into()).spawn(run.clone()).is_err() {
+            run();
+        }
+        let outcome = self.until(awaited, |slice| outcome.recv_timeout(slice).ok())?;
+        Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     }
 }

@@ -1,30 +1,46 @@
-//! Peers, grants and remote memory, and the operations on them. Any thread may use them.
+//! Peers, and the messages and signals between them. Any thread may use them.
 
-use std::sync::{Arc, Mutex};
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
+use super::arguments::{Text, content, optional_number, wrong_type};
 use super::descriptor::Descriptor;
-use super::errors::InputError;
-use super::lock;
+use super::grant::Grant;
+use super::holds::{Awaits, Brings};
+use super::options::{After, Options, with_options};
+use super::owner::Owner;
 use super::patience::{Patience, Seconds, blocking};
-use super::plan::Plan;
-use super::region::{Bytes, Memory, Region};
+use super::region::{Memory, Region, make};
+use super::remote::Remote;
 use super::runtime::Runtime;
-use super::stream::{After, Latch, with_options};
+use super::stream::Latch;
 use super::token::Token;
-use crate::{Fault, Message, Path, Read, Receive, Revoke, Rights, Signal, Write};
+use super::{arguments, inbox, local};
+use crate::{Element, Message, Receive, Reduce, Signal};
 
-/// A longer message gets memory of its own in `receive_bytes`.
-const SCRATCH_BYTES: usize = 4096;
-
-#[derive(FromPyObject)]
-enum Body {
-    #[pyo3(annotation = "Region | Buf")]
-    Registered(Memory),
-    #[pyo3(annotation = "bytes")]
-    Copied(Bytes),
+/// Receives from one peer, or from any.
+pub fn receive(
+    py: Python<'_>,
+    (runtime, peer): (&Arc<Runtime>, Option<&crate::Peer>),
+    into: &Memory,
+    how: Option<(Reduce, Element)>,
+    options: Options,
+) -> PyResult<Token> {
+    runtime.engine()?;
+    let options = options.follow(py, into.follows(), Brings::Nothing)?;
+    inbox::put_back(py, runtime, peer)?;
+    let flight = into.submit(runtime, |port, into| {
+        let receive = peer.into_iter().fold(Receive::new(into), Receive::from);
+        let receive = how.into_iter().fold(receive, |it, (how, element)| it.reduce(how, element));
+        port.submit(with_options!(receive, options))
+    })?;
+    options.submitted(Awaits::Message(Arc::downgrade(runtime)));
+    Ok(Token::new(runtime, flight, peer))
 }
 
 /// An authenticated connection to another engine, or to this one.
@@ -34,49 +50,36 @@ enum Body {
 pub struct Peer {
     runtime: Arc<Runtime>,
     peer: crate::Peer,
-    /// For `receive_bytes`, between its calls.
-    scratch: Mutex<Option<crate::Region>>,
 }
 
 impl Peer {
     pub(super) fn new(runtime: &Arc<Runtime>, peer: crate::Peer) -> Self {
-        Self { runtime: runtime.clone(), peer, scratch: Mutex::default() }
+        Self { runtime: runtime.clone(), peer }
     }
 
-    fn next_message(&self, patience: &mut Patience) -> PyResult<Vec<u8>> {
-        let (engine, port) = (self.runtime.engine()?, self.runtime.port()?);
-        let spare = lock(&self.scratch).take();
-        let scratch = spare.map_or_else(|| engine.adopt(vec![0; SCRATCH_BYTES]), Ok)?;
-        let mut into = scratch.clone();
-        let message = loop {
-            let flight =
-                port.submit(None, |port| port.submit(Receive::new(&into).from(&self.peer)))?;
-            // A message that beats the cancel is not lost to a timeout.
-            let outcome =
-                flight.wait_as("a message", patience).or_else(|error| match flight.abandon() {
-                    Err(Fault::Cancelled) => Err(error),
-                    outcome if patience.has_run_out() => Ok(outcome),
-                    _ => Err(error),
-                });
-            match outcome {
-                Ok(Ok(success)) => {
-                    let mut message = vec![0; success.bytes as usize];
-                    into.read(0, &mut message)?;
-                    break Ok(message);
-                }
-                Ok(Err(Fault::TooShort { needed })) => {
-                    into = engine.allocate(needed, crate::Place::Host)?;
-                }
-                Ok(Err(fault)) => break Err(fault.into()),
-                Err(error) => break Err(error),
-            }
+    /// A region over bytes that nothing can change, so that they need no copy.
+    fn register(&self, py: Python<'_>, bytes: PyBackedBytes) -> PyResult<crate::Region> {
+        let (address, len) = (bytes.as_ptr() as usize, bytes.len() as u64);
+        let holder = Arc::new(bytes.into_pyobject(py)?.into_any().unbind());
+        let owner = Arc::new(Owner::new(Some(holder)).0);
+        // SAFETY: The owner holds the `bytes` object, whose content neither moves nor changes.
+        let register = move |engine: &crate::Engine| unsafe {
+            engine.register_read_only(address as *const u8, len, owner.clone())
         };
-        *lock(&self.scratch) = Some(scratch);
-        message
+        blocking(py, None, |patience| make(&self.runtime, patience, len, register))
+    }
+
+    fn close_with(&self, py: Python<'_>, mut patience: Patience) -> PyResult<()> {
+        if self.runtime.check_not_closed().is_err() {
+            return Ok(());
+        }
+        let peer = self.peer.clone();
+        patience.block(py, |patience| patience.aside("the peer to close", move || peer.close()))
     }
 }
 
 #[pymethods]
+#[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
 impl Peer {
     /// The peer's address, for people to read.
     #[getter]
@@ -96,24 +99,31 @@ impl Peer {
         self.peer.fault().map(PyErr::from)
     }
 
-    /// Lets this peer read or write a region, or a part of one: `rights` is "r", "w" or "rw".
+    /// Lets this peer use a region, or a part of one. `rights` has any of the letters r (read),
+    /// w (write) and a (atomic operations).
     ///
-    /// It registers nothing, so make one for each request.
-    fn grant(&self, region: &Region, rights: &str) -> PyResult<Grant> {
-        self.runtime.engine()?;
-        let rights = match rights {
-            "r" => Rights::READ,
-            "w" => Rights::WRITE,
-            "rw" => Rights::READ | Rights::WRITE,
-            _ => return Err(InputError::new_err(format!("rights {rights:?} are not r, w or rw"))),
-        };
-        Ok(Grant { runtime: self.runtime.clone(), grant: region.grant(&self.peer, rights)? })
+    /// It registers nothing and does not block, so make one for each request. The peer reaches GPU
+    /// memory only after the work that is in its current stream now, or else after `after`.
+    #[pyo3(signature = (region, rights, *, after = None))]
+    fn grant(
+        &self,
+        region: &Bound<'_, PyAny>,
+        rights: Text,
+        after: Option<After>,
+    ) -> PyResult<Grant> {
+        let wrong = |_| wrong_type("give a Region, as from engine.register(memory)", region);
+        let (py, region) = (region.py(), region.cast::<Region>().map_err(wrong)?.get());
+        Grant::new(py, (&self.runtime, &self.peer), region, &rights.0, after)
     }
 
     /// The memory that this peer has granted us under a descriptor.
-    fn remote(&self, descriptor: &Descriptor) -> PyResult<Remote> {
+    fn remote(&self, descriptor: &Bound<'_, PyAny>) -> PyResult<Remote> {
         self.runtime.engine()?;
-        Ok(Remote { runtime: self.runtime.clone(), remote: self.peer.import(&descriptor.0)? })
+        let wanted = "give a grant's descriptor, or spinlane.Descriptor(data) for its str or bytes";
+        let descriptor =
+            descriptor.cast::<Descriptor>().map_err(|_| wrong_type(wanted, descriptor))?;
+        let remote = self.peer.import(&descriptor.get().0)?;
+        Ok(Remote { runtime: self.runtime.clone(), peer: self.peer.clone(), remote })
     }
 
     /// Sends a Region, a Buf, or a copy of any other bytes, as one message.
@@ -122,70 +132,105 @@ impl Peer {
     #[pyo3(signature = (message, *, after = None, release = None, timeout = None))]
     fn send(
         &self,
-        py: Python<'_>,
-        message: Body,
+        message: &Bound<'_, PyAny>,
         after: Option<After>,
         release: Option<&Latch>,
         timeout: Option<Seconds>,
     ) -> PyResult<Token> {
-        let Self { runtime, peer, .. } = self;
-        let send = |port: &mut crate::Port, message: Message<'_>| {
-            port.submit(with_options!(message, timeout, release, after))
-        };
-        match message {
-            Body::Registered(from) => {
-                from.submit(runtime, |port, from| send(port, Message::new(peer, from)))
-            }
-            Body::Copied(Bytes(bytes)) if bytes.len() <= Message::MAX_COPIED_BYTES => {
-                Token::submit(runtime, |port| send(port, Message::bytes(peer, &bytes)))
-            }
-            Body::Copied(Bytes(bytes)) => {
-                let copy = blocking(py, None, |_| Ok(runtime.engine()?.adopt(&*bytes)?))?;
-                Token::submit(runtime, |port| send(port, Message::new(peer, &copy)))
-            }
+        let (py, Self { runtime, peer }) = (message.py(), self);
+        runtime.engine()?;
+        let mut options = Options::new(after, release, timeout);
+        let registered = Memory::of(message);
+        if let Some(from) = &registered {
+            let brings = Brings::To { peer, signal: None, has_message: true };
+            options = options.follow(py, from.follows(), brings)?;
         }
+        let send = |port: &mut crate::Port, message: Message<'_>| {
+            port.submit(with_options!(message, options))
+        };
+        let flight = match registered.ok_or(()).map_err(|()| content(message, |_| Ok(()))) {
+            Ok(from) => from.submit(runtime, |port, from| send(port, Message::new(peer, from)))?,
+            Err(Ok(bytes)) if bytes.len() <= Message::MAX_COPIED_BYTES => {
+                runtime.port()?.submit(None, |port| send(port, Message::bytes(peer, &bytes)))?
+            }
+            Err(bytes) => {
+                let region = self.register(py, bytes?)?;
+                runtime.port()?.submit(None, |port| send(port, Message::new(peer, &region)))?
+            }
+        };
+        options.submitted(Awaits::OwnWork);
+        Ok(Token::new(runtime, flight, Some(peer)))
     }
 
     /// Receives this peer's next message into a Region or a Buf.
     ///
-    /// If it does not fit, the receive ends with TooShortFault and the message stays.
-    #[pyo3(signature = (into, *, after = None, release = None, timeout = None))]
+    /// If it does not fit, the receive ends with TooShortFault and the message stays. With `reduce`
+    /// and `dtype`, as for spinlane.reduce, the message is combined with what the memory holds.
+    #[pyo3(signature = (
+        into, *, reduce = None, dtype = None, after = None, release = None, timeout = None,
+    ))]
     fn receive(
         &self,
+        py: Python<'_>,
         into: Memory,
+        reduce: Option<Text>,
+        dtype: Option<&Bound<'_, PyAny>>,
         after: Option<After>,
         release: Option<&Latch>,
         timeout: Option<Seconds>,
     ) -> PyResult<Token> {
-        into.submit(&self.runtime, |port, into| {
-            port.submit(with_options!(Receive::new(into).from(&self.peer), timeout, release, after))
-        })
+        let (how, options) =
+            (local::optional_reduction(reduce, dtype)?, Options::new(after, release, timeout));
+        receive(py, (&self.runtime, Some(&self.peer)), &into, how, options)
     }
 
-    /// Waits for this peer's next message, of any length. A TimedOutError loses none.
-    #[pyo3(signature = (timeout = None))]
-    fn receive_bytes(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyBytes>> {
-        let message = blocking(py, timeout, |patience| self.next_message(patience))?;
-        Ok(PyBytes::new(py, &message).unbind())
+    /// Waits for this peer's next message. A TimedOutError or a KeyboardInterrupt loses none, even
+    /// of one that has half arrived.
+    ///
+    /// One of more than `max_bytes` raises TooShortFault, and stays.
+    #[pyo3(signature = (timeout = None, *, max_bytes = None))]
+    fn receive_bytes<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: Option<Seconds>,
+        #[pyo3(from_py_with = optional_number)] max_bytes: Option<u64>,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        let mut patience = Patience::new(timeout);
+        let message =
+            inbox::next_message(py, (&self.runtime, &self.peer), max_bytes, &mut patience);
+        message?.ok_or_else(|| patience.ran_out("a message"))
+    }
+
+    /// As receive_bytes, but None if this peer's next message has not arrived whole.
+    #[pyo3(signature = (*, max_bytes = None))]
+    fn try_receive_bytes<'py>(
+        &self,
+        py: Python<'py>,
+        #[pyo3(from_py_with = optional_number)] max_bytes: Option<u64>,
+    ) -> PyResult<Option<Bound<'py, PyBytes>>> {
+        let mut patience = Patience::new(Some(Seconds(std::time::Duration::ZERO)));
+        inbox::next_message(py, (&self.runtime, &self.peer), max_bytes, &mut patience)
     }
 
     /// Adds 1 to one of the peer's signals.
     #[pyo3(signature = (number, *, after = None, release = None, timeout = None))]
     fn raise_signal(
         &self,
-        number: u32,
+        #[pyo3(from_py_with = arguments::number)] number: u32,
         after: Option<After>,
         release: Option<&Latch>,
         timeout: Option<Seconds>,
     ) -> PyResult<Token> {
-        Token::submit(&self.runtime, |port| {
-            port.submit(with_options!(Signal::raise(&self.peer, number), timeout, release, after))
-        })
+        let options = Options::new(after, release, timeout);
+        let raise = with_options!(Signal::raise(&self.peer, number), options);
+        let flight = self.runtime.port()?.submit(None, |port| port.submit(raise))?;
+        options.submitted(Awaits::OwnWork);
+        Ok(Token::new(&self.runtime, flight, Some(&self.peer)))
     }
 
-    /// Closes the connection. Its operations fail, and its grants end.
-    fn close(&self, py: Python<'_>) {
-        py.detach(|| self.peer.close());
+    /// Closes the connection. Its operations fail, and on return its grants have ended.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.close_with(py, Patience::new(None))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -193,8 +238,8 @@ impl Peer {
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) {
-        self.close(py);
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.close_with(py, Patience::to_the_end())
     }
 
     fn __eq__(&self, other: &Self) -> bool {
@@ -207,150 +252,5 @@ impl Peer {
 
     fn __repr__(&self) -> String {
         format!("<spinlane.Peer {} over {}>", self.name(), self.transport())
-    }
-}
-
-/// One peer's right to some memory.
-///
-/// Dropping it starts its revocation. Leaving its `with` block also waits for that to finish.
-#[pyclass(module = "spinlane", frozen)]
-pub struct Grant {
-    runtime: Arc<Runtime>,
-    grant: Arc<crate::Grant>,
-}
-
-#[pymethods]
-impl Grant {
-    /// What the peer needs in order to use the grant.
-    #[getter]
-    fn descriptor(&self) -> Descriptor {
-        Descriptor(self.grant.descriptor().clone())
-    }
-
-    /// Revokes it. Once the token has succeeded no byte of the grant lands, however slow or frozen
-    /// the peer is, and the memory can be reused.
-    fn revoke(&self) -> PyResult<Token> {
-        Token::submit(&self.runtime, |port| port.submit(Revoke::new(&self.grant)))
-    }
-
-    fn __enter__(this: Py<Self>) -> Py<Self> {
-        this
-    }
-
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> PyResult<()> {
-        // A closed engine has ended its grants.
-        if self.runtime.engine().is_ok() {
-            let token = self.revoke()?;
-            blocking(py, None, |patience| token.flight.wait(patience))??;
-        }
-        Ok(())
-    }
-}
-
-/// A peer's memory that we may read or write. Peer.remote makes it.
-#[pyclass(module = "spinlane", frozen)]
-pub struct Remote {
-    runtime: Arc<Runtime>,
-    remote: crate::Remote,
-}
-
-fn paths(names: Option<Vec<String>>) -> PyResult<Vec<Path>> {
-    let find = |name: &String| {
-        Path::ALL.iter().copied().find(|path| path.name() == name).ok_or_else(|| {
-            let known = Vec::from_iter(Path::ALL.iter().map(|path| path.name())).join(", ");
-            InputError::new_err(format!("{name:?} is no path; there are {known}"))
-        })
-    };
-    names.iter().flatten().map(find).collect()
-}
-
-/// Gives a read or a write what follows its bytes, and the paths that it may not take.
-macro_rules! with_ending {
-    ($transfer:expr, $signal:expr, $message:expr, $forbidden:expr) => {{
-        let mut transfer =
-            $forbidden.iter().fold($transfer, |transfer, &path| transfer.forbid(path));
-        if let Some(number) = $signal {
-            transfer = transfer.then_signal(number);
-        }
-        if let Some(Bytes(bytes)) = &$message {
-            transfer = transfer.then_send(bytes);
-        }
-        transfer
-    }};
-}
-
-#[pymethods]
-#[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
-impl Remote {
-    /// The length in bytes.
-    #[getter]
-    fn nbytes(&self) -> u64 {
-        self.remote.len()
-    }
-
-    /// Writes all of `source`, or the pieces of a plan, starting at the remote offset `at`.
-    ///
-    /// Once the bytes are visible there, it raises the peer's `signal` and sends `message`, of at
-    /// most 1024 bytes. With `visible`, success too means that the peer's CPU and GPU see them.
-    /// After a failure, bytes may still land until the peer revokes the grant.
-    #[pyo3(signature = (
-        source, plan = None, *, at = 0, signal = None, message = None, visible = false,
-        forbid = None, after = None, release = None, timeout = None,
-    ))]
-    fn write(
-        &self,
-        source: Memory,
-        plan: Option<&Plan>,
-        at: u64,
-        signal: Option<u32>,
-        message: Option<Bytes>,
-        visible: bool,
-        forbid: Option<Vec<String>>,
-        after: Option<After>,
-        release: Option<&Latch>,
-        timeout: Option<Seconds>,
-    ) -> PyResult<Token> {
-        let forbidden = paths(forbid)?;
-        source.submit(&self.runtime, |port, source| {
-            let write = match plan {
-                Some(plan) => Write::plan(source, &self.remote, &plan.0),
-                None => Write::new(source, &self.remote),
-            };
-            let write = if visible { write.visible() } else { write };
-            let write = with_ending!(write.at(at), signal, message, forbidden);
-            port.submit(with_options!(write, timeout, release, after))
-        })
-    }
-
-    /// Fills all of `into`, or the pieces of a plan, starting at the remote offset `at`.
-    ///
-    /// Success means that the CPU, and GPU work launched afterwards, see the bytes. The other
-    /// arguments are those of write.
-    #[pyo3(signature = (
-        into, plan = None, *, at = 0, signal = None, message = None,
-        forbid = None, after = None, release = None, timeout = None,
-    ))]
-    fn read(
-        &self,
-        into: Memory,
-        plan: Option<&Plan>,
-        at: u64,
-        signal: Option<u32>,
-        message: Option<Bytes>,
-        forbid: Option<Vec<String>>,
-        after: Option<After>,
-        release: Option<&Latch>,
-        timeout: Option<Seconds>,
-    ) -> PyResult<Token> {
-        let forbidden = paths(forbid)?;
-        into.submit(&self.runtime, |port, into| {
-            let read = match plan {
-                Some(plan) => Read::plan(&self.remote, into, &plan.0),
-                None => Read::new(&self.remote, into),
-            };
-            let read = with_ending!(read.at(at), signal, message, forbidden);
-            port.submit(with_options!(read, timeout, release, after))
-        })
     }
 }

@@ -2,9 +2,17 @@
 
 use pyo3::prelude::*;
 
+use super::arguments::{number, wrong_type};
 use super::errors::InputError;
 use super::integers;
 use crate::Pages;
+
+/// A number for the source and one for the destination.
+fn sides(object: &Bound<'_, PyAny>) -> PyResult<Option<(u64, u64)>> {
+    let wrong = |_| wrong_type("give a tuple of bytes: (source, destination)", object);
+    let sides: Option<(Bound<'_, PyAny>, Bound<'_, PyAny>)> = object.extract().map_err(wrong)?;
+    sides.map(|(source, destination)| Ok((number(&source)?, number(&destination)?))).transpose()
+}
 
 /// Many pieces to copy from a source to a destination, as one operation.
 ///
@@ -22,12 +30,12 @@ impl Plan {
     #[staticmethod]
     #[pyo3(signature = (page_bytes, source, destination, *, strides = None, layers = 1, layer_strides = None))]
     fn pages(
-        page_bytes: u64,
+        #[pyo3(from_py_with = number)] page_bytes: u64,
         source: &Bound<'_, PyAny>,
         destination: &Bound<'_, PyAny>,
-        strides: Option<(u64, u64)>,
-        layers: u32,
-        layer_strides: Option<(u64, u64)>,
+        #[pyo3(from_py_with = sides)] strides: Option<(u64, u64)>,
+        #[pyo3(from_py_with = number)] layers: u32,
+        #[pyo3(from_py_with = sides)] layer_strides: Option<(u64, u64)>,
     ) -> PyResult<Self> {
         if layers > 1 && layer_strides.is_none() {
             return Err(InputError::new_err("a plan of several layers needs layer_strides"));
@@ -48,7 +56,11 @@ impl Plan {
     }
 
     /// The part of this plan in the layers from `start` up to `stop`. It shares the page numbers.
-    fn layers(&self, start: u32, stop: u32) -> PyResult<Self> {
+    fn layers(
+        &self,
+        #[pyo3(from_py_with = number)] start: u32,
+        #[pyo3(from_py_with = number)] stop: u32,
+    ) -> PyResult<Self> {
         Ok(Self(self.0.layers(start..stop)?))
     }
 

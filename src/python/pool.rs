@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::errors::{BusyError, ClosedError};
+use super::arguments::{content, number};
+use super::errors::{BusyError, ClosedError, InputError};
 use super::lock;
-use super::region::{Bytes, gpu_of};
+use super::ports::Flight;
+use super::region::gpu_of;
 use super::runtime::Runtime;
-use super::token::Token;
 use crate::{Port, Rejected};
 
 /// Buffers of one size, in memory that was registered once. Engine.pool makes it.
@@ -24,7 +25,11 @@ impl Pool {
     /// Leases a buffer, as long as its capacity. Raises BusyError while every buffer is leased.
     fn take(&self) -> PyResult<Buf> {
         self.runtime.check_process()?;
-        let lease = Lease(Arc::new(Mutex::new(Stage::Held(self.pool.take()?))));
+        let buf = self.pool.take().or_else(|_| {
+            self.runtime.poll();
+            self.pool.take()
+        });
+        let lease = Lease(Arc::new(Mutex::new(Stage::Held(buf?))));
         Ok(Buf { runtime: self.runtime.clone(), lease })
     }
 
@@ -96,11 +101,11 @@ impl Buf {
         &self,
         runtime: &Arc<Runtime>,
         submit: impl FnOnce(&mut Port, crate::Buf) -> Result<crate::Token, Rejected>,
-    ) -> PyResult<Token> {
+    ) -> PyResult<Arc<Flight>> {
         self.runtime.check_process()?;
         let (port, buf) = (runtime.port()?, self.lease.lend()?);
         match port.submit(Some(&self.lease), |port| submit(port, buf)) {
-            Ok(flight) => Ok(Token { runtime: runtime.clone(), flight }),
+            Ok(flight) => Ok(flight),
             Err(Rejected { reason, buf, .. }) => {
                 self.lease.give_back(buf);
                 Err(reason.into())
@@ -120,8 +125,14 @@ impl Buf {
 #[pymethods]
 impl Buf {
     /// Copies bytes in, and sets the length to theirs.
-    fn fill(&self, py: Python<'_>, data: Bytes) -> PyResult<()> {
-        Ok(self.with(|buf| py.detach(|| buf.fill(&data.0)))??)
+    fn fill(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<()> {
+        let capacity = self.with(|buf| buf.capacity())?;
+        let bytes = content(data, |len| {
+            let text =
+                || format!("cannot fill a buffer with {len} bytes: its capacity is {capacity}");
+            (len <= capacity).then_some(()).ok_or_else(|| InputError::new_err(text()))
+        })?;
+        Ok(self.with(|buf| py.detach(|| buf.fill(&bytes)))??)
     }
 
     /// The bytes that a send, a write or a read moves. A receive sets it to the message's length.
@@ -131,7 +142,8 @@ impl Buf {
     }
 
     #[setter]
-    fn set_nbytes(&self, nbytes: usize) -> PyResult<()> {
+    fn set_nbytes(&self, nbytes: &Bound<'_, PyAny>) -> PyResult<()> {
+        let nbytes = number(nbytes)?;
         Ok(self.with(|buf| buf.set_len(nbytes))??)
     }
 
@@ -143,7 +155,17 @@ impl Buf {
     }
 
     fn __bytes__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        Ok(PyBytes::new(py, &self.with(|buf| py.detach(|| buf.to_vec()))??))
+        PyBytes::new_with(py, self.nbytes()?, |into| {
+            self.with(|buf| {
+                py.detach(|| {
+                    match buf.as_slice() {
+                        Some(bytes) => into.copy_from_slice(bytes),
+                        None => into.copy_from_slice(&buf.to_vec()?),
+                    }
+                    Ok(())
+                })
+            })?
+        })
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

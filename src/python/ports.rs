@@ -1,58 +1,34 @@
-//! A port for each calling thread, and operations that any thread can wait for.
+//! A port for each thread that has work, and operations that any thread can wait for.
 //!
 //! Only its own thread submits to a port or sleeps in it. Another thread only ever tries the lock
 //! and polls, so it never holds a submission up. Whoever has the lock publishes every completion.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, Sender, unbounded};
 use pyo3::PyResult;
 
+use super::background::Polled;
 use super::lock;
-use super::patience::Patience;
+use super::patience::{Patience, nap};
 use super::pool::Lease;
 use crate::{Completion, Engine, Fault, Path, PeerId, Port, Rejected, Token};
 
-/// The bounds of a sleep between two polls of another thread's port.
-const SHORTEST_NAP: Duration = Duration::from_micros(10);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
-
-/// Which thread numbers are taken. A number is used again once its thread has ended, and with it
-/// that thread's ports.
-static NUMBERS: Mutex<Vec<bool>> = Mutex::new(Vec::new());
-
-struct ThreadNumber(usize);
-
-impl ThreadNumber {
-    fn take() -> Self {
-        let mut taken = lock(&NUMBERS);
-        let number = taken.iter().position(|taken| !taken).unwrap_or_else(|| {
-            taken.push(false);
-            taken.len() - 1
-        });
-        taken[number] = true;
-        Self(number)
-    }
-
-    fn current() -> usize {
-        thread_local!(static NUMBER: ThreadNumber = ThreadNumber::take());
-        // A thread that is ending shares the first port, whose lock makes that safe.
-        NUMBER.try_with(|number| number.0).unwrap_or(0)
-    }
+/// A number that no other thread of the process ever has.
+fn this_thread() -> u64 {
+    static THREADS: AtomicU64 = AtomicU64::new(0);
+    // Relaxed: it only has to be unique.
+    thread_local!(static NUMBER: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
+    NUMBER.with(|number| *number)
 }
 
-impl Drop for ThreadNumber {
-    fn drop(&mut self) {
-        lock(&NUMBERS)[self.0] = false;
-    }
-}
-
-/// One engine's ports, by thread number.
+/// One engine's ports, by thread.
 pub struct Ports {
     depth: usize,
-    open: Mutex<HashMap<usize, Arc<ThreadPort>>>,
+    open: Mutex<HashMap<u64, Arc<ThreadPort>>>,
 }
 
 impl Ports {
@@ -60,28 +36,44 @@ impl Ports {
         Self { depth, open: Mutex::default() }
     }
 
+    /// A thread keeps its port while it holds this value or has an operation in flight. After that
+    /// another may take it, so that threads which idle or have ended count against no limit.
     pub fn of_this_thread(&self, engine: &Engine) -> crate::Result<Arc<ThreadPort>> {
-        let (thread, mut open) = (ThreadNumber::current(), lock(&self.open));
+        let (thread, mut open) = (this_thread(), lock(&self.open));
         if let Some(port) = open.get(&thread) {
             return Ok(port.clone());
         }
-        let state = Mutex::new(State { port: engine.port(self.depth)?, flights: HashMap::new() });
-        let port = Arc::new(ThreadPort { thread, state, has_cancels: AtomicBool::new(false) });
+        let idle = open.iter().find(|(_, port)| Arc::strong_count(port) == 1 && port.0.is_idle());
+        let port = match idle.map(|(&thread, _)| thread).and_then(|thread| open.remove(&thread)) {
+            Some(port) => port,
+            None => {
+                let state = State { port: engine.port(self.depth)?, flights: HashMap::new() };
+                let (thread, cancels) = (AtomicU64::new(thread), unbounded());
+                Arc::new(ThreadPort(Arc::new(Shared { thread, state: state.into(), cancels })))
+            }
+        };
+        // Relaxed: it only decides whether a waiter sleeps in the port, and either way is safe.
+        port.0.thread.store(thread, Ordering::Relaxed);
         open.insert(thread, port.clone());
         Ok(port)
     }
+}
 
+impl Polled for Ports {
     /// Publishes what has ended. After shutdown that is everything.
-    pub fn poll(&self) {
-        lock(&self.open).values().for_each(|port| port.poll());
+    fn poll(&self) {
+        let ports = Vec::from_iter(lock(&self.open).values().map(|port| port.0.clone()));
+        ports.iter().for_each(|port| port.poll());
     }
 }
 
-pub struct ThreadPort {
-    thread: usize,
+pub struct ThreadPort(Arc<Shared>);
+
+struct Shared {
+    thread: AtomicU64,
     state: Mutex<State>,
-    /// Whether a flight wants a cancel that the port has not been given.
-    has_cancels: AtomicBool,
+    /// Those that the port has not been given yet.
+    cancels: (Sender<Token>, Receiver<Token>),
 }
 
 struct State {
@@ -92,47 +84,45 @@ struct State {
 impl ThreadPort {
     /// Starts an operation. `lease` is where its buffer, if it has one, goes back to.
     pub fn submit(
-        self: &Arc<Self>,
+        &self,
         lease: Option<&Lease>,
         submit: impl FnOnce(&mut Port) -> Result<Token, Rejected>,
     ) -> Result<Arc<Flight>, Rejected> {
-        let mut state = lock(&self.state);
-        self.advance(&mut state, Duration::ZERO);
+        let mut state = lock(&self.0.state);
+        self.0.advance(&mut state, Duration::ZERO);
         let token = submit(&mut state.port)?;
-        let flight = Arc::new(Flight {
-            port: self.clone(),
-            lease: lease.cloned(),
-            wants_cancel: AtomicBool::new(false),
-            outcome: OnceLock::new(),
-        });
+        let (port, lease) = (self.0.clone(), lease.cloned());
+        let flight = Arc::new(Flight { port, token, lease, outcome: OnceLock::new() });
         state.flights.insert(token, flight.clone());
         Ok(flight)
     }
+}
 
-    fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
-        match self.state.try_lock() {
-            Ok(state) => Some(state),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+impl Shared {
+    /// Publishes what has ended, unless another thread has the port.
+    fn try_advance(&self) -> Option<MutexGuard<'_, State>> {
+        let mut state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        self.advance(&mut state, Duration::ZERO);
+        Some(state)
     }
 
     fn poll(&self) {
-        if let Some(mut state) = self.try_lock() {
-            self.advance(&mut state, Duration::ZERO);
-        }
+        self.try_advance();
+    }
+
+    fn is_idle(&self) -> bool {
+        self.try_advance().is_some_and(|state| state.flights.is_empty())
     }
 
     /// Passes cancels on, and publishes completions, waiting for the first for at most `timeout`.
     fn advance(&self, State { port, flights }: &mut State, mut timeout: Duration) {
-        // Acquire: pairs with `Flight::ask_to_cancel`, and makes the flights' own flags visible.
-        if self.has_cancels.swap(false, Ordering::Acquire) {
-            for (&token, flight) in &*flights {
-                if flight.wants_cancel.swap(false, Ordering::Relaxed) {
-                    // It cannot fail: the token is this port's, and has not been collected.
-                    port.cancel(token).ok();
-                }
-            }
+        for token in self.cancels.1.try_iter() {
+            // It fails only if the operation has been collected since.
+            port.cancel(token).ok();
         }
         while !flights.is_empty()
             && let Some(completion) = port.next(std::mem::take(&mut timeout))
@@ -145,29 +135,30 @@ impl ThreadPort {
 }
 
 /// What a successful operation reports.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Success {
-    pub bytes: u64,
+    pub value: u64,
     pub path: Option<Path>,
     pub peer: Option<PeerId>,
+    pub duration: Duration,
 }
 
 pub type Outcome = Result<Success, Fault>;
 
 /// One operation, from its submission on.
 pub struct Flight {
-    port: Arc<ThreadPort>,
+    port: Arc<Shared>,
+    token: Token,
     lease: Option<Lease>,
-    wants_cancel: AtomicBool,
     outcome: OnceLock<Outcome>,
 }
 
 impl Flight {
-    fn end(&self, Completion { result, value, path, peer, buf, .. }: Completion) {
+    fn end(&self, Completion { result, value, path, peer, duration, buf, .. }: Completion) {
         if let Some(lease) = &self.lease {
             lease.give_back(buf);
         }
-        self.outcome.get_or_init(|| result.map(|()| Success { bytes: value, path, peer }));
+        self.outcome.get_or_init(|| result.map(|()| Success { value, path, peer, duration }));
     }
 
     /// It never blocks.
@@ -178,8 +169,8 @@ impl Flight {
         self.outcome.get().copied()
     }
 
-    pub fn wait(&self, patience: &mut Patience) -> PyResult<Outcome> {
-        self.wait_as("an operation, which goes on", patience)
+    pub fn shares_port_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.port, &other.port)
     }
 
     /// A timeout says that `awaited` did not come.
@@ -189,32 +180,44 @@ impl Flight {
     }
 
     /// Waits for at most `slice`, as part of a wait that began at `start`.
-    fn rest(&self, start: Instant, slice: Duration) -> Option<Outcome> {
-        if self.port.thread == ThreadNumber::current() {
+    pub fn rest(&self, start: Instant, slice: Duration) -> Option<Outcome> {
+        self.rest_unless(start, slice, || self.outcome.get().is_some());
+        self.poll()
+    }
+
+    /// As [`rest`](Self::rest), for any operation of its port. `has_news` looks at
+    /// [`outcome`](Self::outcome)s.
+    pub fn rest_unless(&self, start: Instant, slice: Duration, has_news: impl Fn() -> bool) {
+        // Relaxed: see `of_this_thread`.
+        if self.port.thread.load(Ordering::Relaxed) == this_thread() {
             let mut state = lock(&self.port.state);
-            if self.outcome.get().is_none() {
+            if !has_news() {
                 self.port.advance(&mut state, slice);
             }
-        } else if self.poll().is_none() {
-            std::thread::sleep((start.elapsed() / 16).clamp(SHORTEST_NAP, LONGEST_NAP).min(slice));
+        } else {
+            self.port.poll();
+            if !has_news() {
+                nap(start, slice);
+            }
         }
-        self.poll()
+    }
+
+    /// As far as it has been published.
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.outcome.get().copied()
     }
 
     /// The next thread that waits for it, or that uses its port, passes the cancel on.
     pub fn ask_to_cancel(&self) {
-        // Relaxed: the port's flag publishes it. Release: pairs with `advance`.
-        self.wants_cancel.store(true, Ordering::Relaxed);
-        self.port.has_cancels.store(true, Ordering::Release);
+        if self.outcome.get().is_none() {
+            self.port.cancels.0.send(self.token).ok();
+        }
     }
 
-    /// Returns once the port has the cancel, which takes a slice if its thread is asleep in it.
+    /// Passes the cancel on now. A thread that sleeps in the port does so after its slice.
     pub fn cancel(&self) {
         self.ask_to_cancel();
-        // Relaxed: nothing is read behind it.
-        while self.poll().is_none() && self.wants_cancel.load(Ordering::Relaxed) {
-            std::thread::sleep(SHORTEST_NAP);
-        }
+        self.poll();
     }
 
     /// Cancels it and waits until its memory is quiet. The engine bounds that time, and nothing
@@ -223,7 +226,7 @@ impl Flight {
         self.ask_to_cancel();
         let start = Instant::now();
         loop {
-            if let Some(outcome) = self.rest(start, LONGEST_NAP) {
+            if let Some(outcome) = self.rest(start, Duration::from_millis(1)) {
                 return outcome;
             }
         }

@@ -2,26 +2,38 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
-use pyo3::buffer::PyUntypedBuffer;
-use pyo3::exceptions::{PyAttributeError, PyBufferError};
-use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyDict, PyMemoryView, PySlice};
+use pyo3::types::{PyBytes, PySlice};
 
+use super::arguments::{items, wrong_type};
 use super::errors::{ClosedError, InputError};
+use super::grant::until_quiet;
+use super::holds::Brings;
+use super::living::Living;
 use super::lock;
-use super::owner::{Owner, Release};
-use super::patience::{Seconds, blocking};
+use super::options::After;
+use super::owner::{Holder, Owner, Release};
+use super::patience::{Patience, Seconds, blocking};
 use super::pool::Buf;
 use super::ports::Flight;
-use super::runtime::{Living, Runtime};
-use super::token::Token;
-use crate::{Fault, LocalMemory, Place, Port, Rejected, Revoke, Rights};
+use super::runtime::Runtime;
+use super::stream::Follows;
+use super::view::View;
+use crate::{Engine, Fault, LocalMemory, Place, Port, Rejected};
+
+/// From here up, making memory can take longer than Ctrl-C should.
+const SLOW_BYTES: u64 = 32 << 20;
+
+/// What one more segment costs to register, as bytes.
+const SEGMENT_BYTES: u64 = 64 << 10;
+
+/// How long a close waits for a peer to unmap GPU memory. It is quiet by then, and a frozen peer
+/// delays only the release of its objects.
+const UNMAP_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn gpu_of(place: Place) -> Option<u32> {
     match place {
@@ -30,75 +42,95 @@ pub fn gpu_of(place: Place) -> Option<u32> {
     }
 }
 
-/// The first byte of a contiguous buffer.
-#[pyfunction]
-pub fn buffer_address(view: &Bound<'_, PyAny>) -> PyResult<usize> {
-    Ok(PyUntypedBuffer::get(view)?.buf_ptr() as usize)
-}
-
-/// The content of any buffer, which no other thread can change.
-pub struct Bytes(pub PyBackedBytes);
-
-impl FromPyObject<'_, '_> for Bytes {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        Ok(Self(match object.extract() {
-            Ok(bytes) => bytes,
-            Err(_) => PyMemoryView::from(&object)?.call_method0("tobytes")?.extract()?,
-        }))
-    }
+/// Allocates or registers about `len` bytes. If the wait ends early, the outcome is dropped.
+pub fn make<T: Send + 'static>(
+    runtime: &Arc<Runtime>,
+    patience: &mut Patience,
+    len: u64,
+    make: impl Fn(&Engine) -> crate::Result<T> + Send + 'static,
+) -> PyResult<T> {
+    runtime.engine()?;
+    let runtime = runtime.clone();
+    let call = move || runtime.with_room(make);
+    Ok(if len < SLOW_BYTES { call() } else { patience.aside("memory", call)? }?)
 }
 
 /// The local side of an operation.
-#[derive(FromPyObject)]
 pub enum Memory {
-    #[pyo3(annotation = "Region")]
     Region(Py<Region>),
-    #[pyo3(annotation = "Buf")]
     Buf(Py<Buf>),
 }
 
+impl FromPyObject<'_, '_> for Memory {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let wanted = "give a Region, as from engine.register(memory), or a Buf of a pool";
+        Self::of(&object).ok_or_else(|| wrong_type(wanted, &object))
+    }
+}
+
 impl Memory {
+    pub fn of(object: &Bound<'_, PyAny>) -> Option<Self> {
+        let region = object.cast().ok().map(|region| Self::Region(region.clone().unbind()));
+        region.or_else(|| object.cast().ok().map(|buf| Self::Buf(buf.clone().unbind())))
+    }
+
+    /// The caller's kernels cannot reach a buffer.
+    pub fn follows(&self) -> Follows {
+        match self {
+            Self::Region(region) => region.get().follows(),
+            Self::Buf(_) => Follows::Nothing,
+        }
+    }
+
     pub fn submit(
         &self,
         runtime: &Arc<Runtime>,
         submit: impl FnOnce(&mut Port, LocalMemory<'_>) -> Result<crate::Token, Rejected>,
-    ) -> PyResult<Token> {
+    ) -> PyResult<Arc<Flight>> {
         let region = match self {
             Self::Buf(buf) => {
                 return buf.get().submit(runtime, |port, buf| submit(port, buf.into()));
             }
             Self::Region(region) => region.get(),
         };
-        let (port, mut uses) = (runtime.port()?, region.uses()?);
-        let slice = uses.open()?.slice(region.range.clone());
-        let flight = port.submit(None, |port| submit(port, slice.into()))?;
-        uses.flights.add(&flight);
-        Ok(Token { runtime: runtime.clone(), flight })
+        let (port, part) = (runtime.port()?, region.part()?);
+        let flight = port.submit(None, |port| submit(port, part.slice().into()))?;
+        region.add_flight(&flight);
+        Ok(flight)
     }
 }
 
 /// What a region and its slices share.
 struct Whole {
     runtime: Arc<Runtime>,
-    address: u64,
+    /// The offset and the address of each thing that was registered.
+    segments: Vec<(u64, u64)>,
     gpu: Option<u32>,
+    follows: Follows,
     /// Of the caller's memory. The engine's own has none.
     release: Option<Release>,
+    /// Locked only with the GIL.
     uses: Mutex<Uses>,
 }
 
 /// What closing a region has to end.
 struct Uses {
+    is_closed: bool,
+    /// Until its grants are quiet.
     region: Option<crate::Region>,
-    grants: Living<crate::Grant>,
+    /// Until the engine has let go, so that a close itself releases the objects.
+    holder: Option<Holder>,
     flights: Living<Flight>,
 }
 
-impl Uses {
-    fn open(&self) -> PyResult<&crate::Region> {
-        self.region.as_ref().ok_or_else(|| ClosedError::new_err("the region is closed"))
+/// The bytes of an open region. It does not keep the region open once the GIL has been let go.
+pub struct Part(crate::Region, Range<u64>);
+
+impl Part {
+    pub fn slice(&self) -> crate::Slice<'_> {
+        self.0.slice(self.1.clone())
     }
 }
 
@@ -112,17 +144,38 @@ pub struct Region {
     range: Range<u64>,
 }
 
+/// What `_foreign.Memory` finds.
+#[derive(FromPyObject)]
+struct Found<'py> {
+    spans: Bound<'py, PyAny>,
+    read_only: bool,
+    is_pinned: bool,
+    is_cupy: bool,
+    holders: Py<PyAny>,
+}
+
 impl Region {
-    pub(super) fn new(
+    pub(super) fn own(runtime: &Arc<Runtime>, region: crate::Region) -> Self {
+        let segments = vec![(0, region.as_ptr() as u64)];
+        Self::new(runtime, region, segments, (false, false), None)
+    }
+
+    fn new(
         runtime: &Arc<Runtime>,
         region: crate::Region,
-        release: Option<Release>,
+        segments: Vec<(u64, u64)>,
+        (is_pinned, is_cupy): (bool, bool),
+        callers: Option<(Holder, Release)>,
     ) -> Self {
-        let (address, gpu, range) =
-            (region.as_ptr() as u64, gpu_of(region.place()), 0..region.len());
-        let uses = Uses { region: Some(region), grants: Living::new(), flights: Living::new() };
-        let whole = Whole { runtime: runtime.clone(), address, gpu, release, uses: uses.into() };
-        Self { whole: Arc::new(whole), range }
+        let (gpu, range) = (gpu_of(region.place()), 0..region.len());
+        let follows = match gpu.is_some() || is_pinned {
+            true => Follows::Stream { gpu, is_cupy },
+            false => Follows::Nothing,
+        };
+        let (holder, release) = callers.unzip();
+        let uses = Uses { is_closed: false, region: Some(region), holder, flights: Living::new() };
+        let (runtime, uses) = (runtime.clone(), uses.into());
+        Self { whole: Arc::new(Whole { runtime, segments, gpu, follows, release, uses }), range }
     }
 
     pub(super) fn register(
@@ -130,25 +183,53 @@ impl Region {
         object: &Bound<'_, PyAny>,
         read_only: bool,
     ) -> PyResult<Self> {
-        let (py, engine) = (object.py(), runtime.engine()?);
-        let (address, len, is_immutable, holder): (usize, u64, bool, Py<PyAny>) =
-            py.import("spinlane._foreign")?.call_method1("memory", (object,))?.extract()?;
-        let (owner, release) = Owner::new(Some(holder));
+        let py = object.py();
+        runtime.engine()?;
+        let found: Found<'_> =
+            py.import("spinlane._foreign")?.call_method1("Memory", (object,))?.extract()?;
+        let spans = items(&found.spans, "memory", usize::MAX, |span| span.extract::<(u64, u64)>())?;
+        let mut end = 0;
+        let place = |&(address, len): &(u64, u64)| {
+            let start = end;
+            end = len.saturating_add(end);
+            (start, address)
+        };
+        let segments = spans.iter().map(place).collect();
+        let cost = end.saturating_add(spans.len() as u64 * SEGMENT_BYTES);
+        let (holder, read_only) = (Arc::new(found.holders), read_only || found.read_only);
+        let (owner, release) = Owner::new(Some(holder.clone()));
+        let owner = Arc::new(owner);
         // SAFETY: The holder keeps the bytes where they are, and Rust makes no reference to them.
-        let region = blocking(py, None, |_| unsafe {
-            Ok(match read_only || is_immutable {
-                true => engine.register_read_only(address as *const u8, len, owner)?,
-                false => engine.register(address as *mut u8, len, owner)?,
-            })
-        })?;
-        Ok(Self::new(runtime, region, Some(release)))
+        let register = move |engine: &Engine| unsafe {
+            let spans = spans.iter().copied();
+            if read_only {
+                let segments = Vec::from_iter(spans.map(|(at, len)| (at as *const u8, len)));
+                return engine.register_segments_read_only(&segments, owner.clone());
+            }
+            let segments = Vec::from_iter(spans.map(|(at, len)| (at as *mut u8, len)));
+            engine.register_segments(&segments, owner.clone())
+        };
+        let region = blocking(py, None, |patience| make(runtime, patience, cost, register))?;
+        let kinds = (found.is_pinned, found.is_cupy);
+        Ok(Self::new(runtime, region, segments, kinds, Some((holder, release))))
     }
 
-    pub(super) fn grant(&self, peer: &crate::Peer, rights: Rights) -> PyResult<Arc<crate::Grant>> {
-        let mut uses = self.uses()?;
-        let grant = Arc::new(peer.grant(uses.open()?.slice(self.range.clone()), rights)?);
-        uses.grants.add(&grant);
-        Ok(grant)
+    pub(super) fn follows(&self) -> Follows {
+        self.whole.follows
+    }
+
+    pub(super) fn part(&self) -> PyResult<Part> {
+        let uses = self.uses()?;
+        let region = uses.region.clone().filter(|_| !uses.is_closed);
+        Ok(Part(
+            region.ok_or_else(|| ClosedError::new_err("the region is closed"))?,
+            self.range.clone(),
+        ))
+    }
+
+    /// For an operation on a [`part`](Self::part), with the GIL held ever since.
+    pub(super) fn add_flight(&self, flight: &Arc<Flight>) {
+        lock(&self.whole.uses).flights.add(flight);
     }
 
     fn uses(&self) -> PyResult<MutexGuard<'_, Uses>> {
@@ -156,8 +237,39 @@ impl Region {
         Ok(lock(&self.whole.uses))
     }
 
-    fn handle(&self) -> PyResult<crate::Region> {
-        self.uses()?.open().cloned()
+    fn close_with(&self, py: Python<'_>, mut patience: Patience) -> PyResult<()> {
+        let Ok(mut uses) = self.uses() else { return Ok(()) };
+        uses.is_closed = true;
+        let (region, flights) = (uses.region.clone(), uses.flights.all());
+        drop(uses);
+        flights.iter().for_each(|flight| flight.ask_to_cancel());
+        let (runtime, start) = (&self.whole.runtime, Instant::now());
+        patience.block(py, |patience| {
+            runtime.poll();
+            if let Some(region) = region {
+                until_quiet(patience, |slice| region.close(slice))?;
+            }
+            let mut has_leaked = false;
+            for flight in flights {
+                let ended = |slice| flight.rest(start, slice);
+                has_leaked |= patience.until("its operations", ended)?.err() == Some(Fault::Leaked);
+            }
+            if has_leaked { Err(Fault::Leaked.into()) } else { Ok(()) }
+        })?;
+        let region = lock(&self.whole.uses).region.take();
+        patience.block(py, |patience| {
+            drop(region);
+            let (Some(release), start) = (&self.whole.release, Instant::now()) else {
+                return Ok(());
+            };
+            let has_waited = || self.whole.gpu.is_some() && start.elapsed() > UNMAP_PATIENCE;
+            let released = |slice| (release.comes_within(slice) || has_waited()).then_some(());
+            patience.until("the engine to let go of the memory, which is quiet", released)
+        })?;
+        // Releasing the objects may run any code, so the lock goes first.
+        let holder = lock(&self.whole.uses).holder.take();
+        drop(holder);
+        Ok(())
     }
 }
 
@@ -172,19 +284,28 @@ impl Region {
     /// The first byte: a host pointer, or a CUDA device pointer.
     #[getter]
     fn address(&self) -> u64 {
-        self.whole.address + self.range.start
+        let segments = &self.whole.segments;
+        let (offset, address) =
+            segments[segments.partition_point(|it| it.0 <= self.range.start) - 1];
+        address + (self.range.start - offset)
+    }
+
+    /// Where each item of the list that was registered starts, in the whole region.
+    #[getter]
+    fn offsets(&self) -> Vec<u64> {
+        self.whole.segments.iter().map(|&(offset, _)| offset).collect()
     }
 
     /// The CUDA ordinal of the memory, or None on the host.
     #[getter]
-    fn gpu(&self) -> Option<u32> {
+    pub(super) fn gpu(&self) -> Option<u32> {
         self.whole.gpu
     }
 
     /// Why the engine's NICs cannot reach this memory, if they cannot. It then takes the packed path.
     #[getter]
     fn nic_refusal(&self) -> PyResult<Option<String>> {
-        Ok(self.handle()?.nic_refusal().map(str::to_owned))
+        Ok(self.part()?.0.nic_refusal().map(str::to_owned))
     }
 
     /// The memory of a region from Engine.allocate, with no copy: for memoryview, numpy.frombuffer
@@ -193,37 +314,21 @@ impl Region {
         if self.whole.release.is_some() {
             return Err(InputError::new_err("a registered region has no view; use its object"));
         }
-        Ok(View { region: self.handle()?, address: self.address(), len: self.nbytes() })
+        Ok(View { region: self.part()?.0, address: self.address(), len: self.nbytes() })
     }
 
-    /// Revokes the whole region's grants, cancels its operations, and waits until the engine has
-    /// finished with the memory. After a TimedOutError, call it again.
+    /// Revokes every grant that was ever made of the whole region, cancels its operations, and
+    /// waits until the engine has finished with the memory.
+    ///
+    /// After a TimedOutError or a KeyboardInterrupt, call it again.
     #[pyo3(signature = (timeout = None))]
     fn close(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
-        let Whole { runtime, release, .. } = &*self.whole;
-        let Ok(mut uses) = self.uses() else { return Ok(()) };
-        let (region, grants, flights) = (uses.region.take(), uses.grants.all(), uses.flights.all());
-        drop(uses);
-        blocking(py, timeout, |patience| {
-            drop(region);
-            flights.iter().for_each(|flight| flight.ask_to_cancel());
-            let mut has_leaked = false;
-            for flight in flights {
-                has_leaked |= flight.wait(patience)?.err() == Some(Fault::Leaked);
-            }
-            // A view would keep the grants alive. A closed engine has ended them all.
-            for (grant, port) in grants.iter().zip(runtime.port().iter().cycle()) {
-                let revoked = port.submit(None, |port| port.submit(Revoke::new(grant)))?;
-                has_leaked |= revoked.wait(patience)?.err() == Some(Fault::Leaked);
-            }
-            if has_leaked {
-                return Err(Fault::Leaked.into());
-            }
-            release.as_ref().map_or(Ok(()), |release| release.wait(patience))
-        })
+        self.close_with(py, Patience::new(timeout))
     }
 
-    fn __getitem__(&self, bytes: &Bound<'_, PySlice>) -> PyResult<Self> {
+    fn __getitem__(&self, bytes: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let wanted = "give a slice of byte offsets, as in region[0:4096]";
+        let bytes = bytes.cast::<PySlice>().map_err(|_| wrong_type(wanted, bytes))?;
         let bound = |name| bytes.getattr(name)?.extract::<Option<i128>>();
         let (start, stop, len) = (bound("start")?, bound("stop")?, i128::from(self.nbytes()));
         let (start, stop) = (start.unwrap_or(0), stop.unwrap_or(len));
@@ -237,9 +342,13 @@ impl Region {
     }
 
     fn __bytes__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let region = self.handle()?;
+        let Part(region, range) = self.part()?;
+        let after = After::or_current(py, None, self.follows(), (None, Brings::Nothing))?;
         PyBytes::new_with(py, self.nbytes() as usize, |into| {
-            Ok(py.detach(|| region.read(self.range.start, into))?)
+            blocking(py, None, |patience| {
+                after.wait(patience)?;
+                Ok(region.read(range.start, into)?)
+            })
         })
     }
 
@@ -249,55 +358,11 @@ impl Region {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.close(py, None)
+        self.close_with(py, Patience::to_the_end())
     }
 
     fn __repr__(&self) -> String {
         let place = self.gpu().map_or("the host".into(), |gpu| format!("GPU {gpu}"));
         format!("<spinlane.Region of {} bytes on {place}>", self.nbytes())
-    }
-}
-
-/// Engine memory as a buffer of bytes, or on a GPU as a CUDA array. It keeps the memory alive.
-#[pyclass(module = "spinlane", frozen)]
-pub struct View {
-    region: crate::Region,
-    address: u64,
-    len: u64,
-}
-
-#[pymethods]
-impl View {
-    /// # Safety
-    ///
-    /// `view` is the structure that Python wants filled.
-    unsafe fn __getbuffer__(
-        this: Bound<'_, Self>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        let Self { region, address, len } = this.get();
-        if region.place() != Place::Host {
-            return Err(PyBufferError::new_err("the memory is on a GPU; use torch.as_tensor"));
-        }
-        let (start, len) = (*address as *mut _, *len as isize);
-        // SAFETY: The range is inside the region, and `view` gets a reference that keeps it alive.
-        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) } {
-            0 => Ok(()),
-            _ => Err(PyErr::fetch(this.py())),
-        }
-    }
-
-    #[getter]
-    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        if self.region.place() == Place::Host {
-            return Err(PyAttributeError::new_err("the memory is on the host"));
-        }
-        let interface = PyDict::new(py);
-        interface.set_item("shape", (self.len,))?;
-        interface.set_item("typestr", "|u1")?;
-        interface.set_item("data", (self.address, false))?;
-        interface.set_item("version", 2)?;
-        Ok(interface)
     }
 }

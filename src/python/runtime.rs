@@ -1,56 +1,50 @@
 //! An engine with its ports, which every Python object that came from it keeps alive.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 
+use super::background::{Background, Polled};
+use super::inbox::Inbox;
+use super::living::Living;
+use super::lock;
 use super::patience::blocking;
 use super::ports::{Ports, ThreadPort};
-use super::{lock, log};
-use crate::{Builder, Drive, Engine, Rejection};
+use crate::{Builder, Drive, Engine, ErrorKind, PeerId, Rejection};
 
-/// A list that keeps nothing alive, and forgets what has gone as it grows.
-pub struct Living<T>(Vec<Weak<T>>);
-
-impl<T> Living<T> {
-    pub const fn new() -> Self {
-        Self(Vec::new())
-    }
-
-    pub fn add(&mut self, item: &Arc<T>) {
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|item| item.strong_count() > 0);
-            // So that a nearly full list is not swept at every call.
-            self.0.reserve(self.0.len());
-        }
-        self.0.push(Arc::downgrade(item));
-    }
-
-    pub fn all(&self) -> Vec<Arc<T>> {
-        self.0.iter().filter_map(Weak::upgrade).collect()
-    }
-}
+/// How long an exit waits for the handlers of the last log records.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Locked only with the GIL, so a fork never finds it locked.
 static RUNTIMES: Mutex<Living<Runtime>> = Mutex::new(Living::new());
 
 pub struct Runtime {
     engine: Engine,
-    ports: Ports,
+    ports: Arc<Ports>,
+    pub inbox: Inbox,
     process: u32,
+    is_closing: AtomicBool,
     is_closed: AtomicBool,
 }
 
 impl Runtime {
     pub fn start(py: Python<'_>, builder: Builder, depth: usize) -> PyResult<Arc<Self>> {
+        let background = Background::start(py)?;
         let runtime = blocking(py, None, |_| {
-            // An inline engine would serve its peers only while Python waits in it.
-            let engine = builder.drive(Drive::Thread).start()?;
-            let (ports, process) = (Ports::new(depth), std::process::id());
-            let runtime = Self { engine, ports, process, is_closed: AtomicBool::new(false) };
+            let runtime = Self {
+                // An inline engine would serve its peers only while Python waits in it.
+                engine: builder.drive(Drive::Thread).start()?,
+                ports: Arc::new(Ports::new(depth)),
+                inbox: Inbox::default(),
+                process: std::process::id(),
+                is_closing: AtomicBool::new(false),
+                is_closed: AtomicBool::new(false),
+            };
             // This finds a bad depth now.
             runtime.port()?;
+            background.watch(&(runtime.ports.clone() as Arc<dyn Polled>));
             Ok(Arc::new(runtime))
         })?;
         lock(&RUNTIMES).add(&runtime);
@@ -65,7 +59,19 @@ impl Runtime {
     pub fn engine(&self) -> Result<&Engine, Rejection> {
         self.check_process()?;
         // Relaxed: the engine refuses a call that misses it.
-        (!self.is_closed.load(Ordering::Relaxed)).then_some(&self.engine).ok_or(Rejection::Closed)
+        (!self.is_closing.load(Ordering::Relaxed)).then_some(&self.engine).ok_or(Rejection::Closed)
+    }
+
+    /// Refuses only once a close has finished, and so all memory is quiet.
+    pub fn check_not_closed(&self) -> Result<(), Rejection> {
+        self.check_process()?;
+        // Acquire: pairs with `close`.
+        (!self.is_closed.load(Ordering::Acquire)).then_some(()).ok_or(Rejection::Closed)
+    }
+
+    /// The peer that a completion or an event names.
+    pub fn peer(&self, id: PeerId) -> Option<crate::Peer> {
+        self.engine.known_peer(id)
     }
 
     /// The calling thread's port.
@@ -78,12 +84,25 @@ impl Runtime {
         self.ports.poll();
     }
 
+    /// Makes memory. Operations that have ended may still hold some, so it tries twice.
+    pub fn with_room<T>(&self, make: impl Fn(&Engine) -> crate::Result<T>) -> crate::Result<T> {
+        make(self.engine()?).or_else(|error| match error.kind() {
+            ErrorKind::Limit | ErrorKind::LockedMemory | ErrorKind::OutOfMemory => {
+                self.poll();
+                self.inbox.drop_spares();
+                make(self.engine()?)
+            }
+            _ => Err(error),
+        })
+    }
+
     pub fn close(&self) {
         if self.check_process().is_ok() {
-            // Relaxed: see `engine`.
-            self.is_closed.store(true, Ordering::Relaxed);
+            // Relaxed: see `engine`. Release: pairs with `check_not_closed`.
+            self.is_closing.store(true, Ordering::Relaxed);
             self.engine.shutdown();
             self.poll();
+            self.is_closed.store(true, Ordering::Release);
         }
     }
 }
@@ -96,11 +115,10 @@ impl Drop for Runtime {
 
 /// Stops every engine before the interpreter, and CUDA after it, take their memory away.
 #[pyfunction]
-pub fn close_all(py: Python<'_>) -> PyResult<()> {
-    log::prepare_for_exit(py);
+pub fn close_all(py: Python<'_>) {
     let runtimes = lock(&RUNTIMES).all();
-    blocking(py, None, |_| {
+    py.detach(|| {
         runtimes.iter().for_each(|runtime| runtime.close());
-        Ok(())
-    })
+        Background::current().inspect(|background| background.flush(EXIT_PATIENCE));
+    });
 }

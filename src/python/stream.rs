@@ -2,10 +2,24 @@
 
 #![allow(unsafe_code)]
 
-use pyo3::prelude::*;
+use std::sync::Arc;
 
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use super::holds::Book;
 use super::patience::Seconds;
 use crate::gpu::Stream;
+
+/// Names a stream by its GPU and its handle.
+///
+/// # Safety
+///
+/// It is a PyTorch or CuPy stream, or the default one, and is live while the value is used.
+unsafe fn stream_of((gpu, handle): (u32, usize)) -> Stream {
+    // SAFETY: Both libraries use the primary context, and the caller vouches for the rest.
+    unsafe { Stream::from_raw(gpu, handle as *mut _) }
+}
 
 /// Runs a call that names one of the caller's streams. CUDA may block it, so the GIL is let go.
 fn on_stream<T: Send>(
@@ -13,9 +27,30 @@ fn on_stream<T: Send>(
     call: impl FnOnce(Stream) -> crate::Result<T> + Send,
 ) -> PyResult<T> {
     let foreign = stream.py().import("spinlane._foreign")?;
-    let (gpu, handle): (u32, usize) = foreign.call_method1("stream", (stream,))?.extract()?;
-    // SAFETY: The handle is that of a PyTorch or CuPy stream, which the caller holds in this call.
-    Ok(stream.py().detach(|| call(unsafe { Stream::from_raw(gpu, handle as *mut _) }))?)
+    // SAFETY: The caller holds the stream in this call. Later its value is only compared.
+    let raw = unsafe { stream_of(foreign.call_method1("stream", (stream,))?.extract()?) };
+    Ok(stream.py().detach(|| call(raw))?)
+}
+
+/// Whose current stream the work on some memory is in.
+#[derive(Clone, Copy)]
+pub enum Follows {
+    /// No kernel or CUDA copy outlasts the call that gives it this memory.
+    Nothing,
+    /// With no GPU, it is pinned host memory, and that of the current GPU.
+    Stream { gpu: Option<u32>, is_cupy: bool },
+}
+
+impl Follows {
+    /// It is good until this thread next makes another stream current.
+    pub fn current_stream(self, py: Python<'_>) -> PyResult<Option<Stream>> {
+        static FIND: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let Self::Stream { gpu, is_cupy } = self else { return Ok(None) };
+        let found =
+            FIND.import(py, "spinlane._foreign", "current_stream")?.call1((gpu, is_cupy))?;
+        // SAFETY: A library keeps the thread's current stream alive.
+        Ok(Some(unsafe { stream_of(found.extract()?) }))
+    }
 }
 
 /// The point after all the work that is in a PyTorch or CuPy stream now.
@@ -68,73 +103,43 @@ impl Trigger {
 /// Each operation with release=latch releases it once as it ends, well or badly, and the nth hold
 /// ends at the nth release. A hold gives up after `timeout` seconds, by default 60.
 #[pyclass(module = "spinlane", frozen)]
-pub struct Latch(pub(super) crate::gpu::Latch);
+pub struct Latch(pub(super) Arc<Book>);
 
 #[pymethods]
 impl Latch {
     #[new]
     #[pyo3(signature = (timeout = None))]
     fn new(timeout: Option<Seconds>) -> Self {
-        Self(timeout.map_or_else(crate::gpu::Latch::new, |timeout| {
+        Self(Book::new(timeout.map_or_else(crate::gpu::Latch::new, |timeout| {
             crate::gpu::Latch::with_timeout(timeout.0)
-        }))
+        })))
     }
 
     /// Makes the work that enters `stream` after this call wait for one more release.
     ///
     /// While a stream is held, free no GPU memory and launch no kernel for the first time.
     fn hold(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
-        on_stream(stream, |stream| self.0.hold(stream))
+        let (stream, is_captured) = on_stream(stream, |stream| {
+            self.0.latch.hold(stream)?;
+            Ok((stream, stream.is_capturing()?))
+        })?;
+        self.0.add_hold(stream, is_captured);
+        Ok(())
     }
 
     /// Raises the first Fault of an operation that released it, or of a hold that gave up.
     fn check(&self) -> PyResult<()> {
-        Ok(self.0.status()?)
+        Ok(self.0.latch.status()?)
     }
 
     /// Forgets a fault. Call it when no operation that names the latch is in flight.
     fn clear(&self) {
-        self.0.clear();
+        self.0.latch.clear();
     }
 
     /// How many operations that name it have ended.
     #[getter]
     fn releases(&self) -> u64 {
-        self.0.releases()
+        self.0.latch.releases()
     }
 }
-
-/// What an operation waits for.
-#[derive(FromPyObject)]
-pub enum After {
-    #[pyo3(annotation = "Event")]
-    Event(Py<Event>),
-    #[pyo3(annotation = "tuple[Trigger, int]")]
-    Trigger(Py<Trigger>, u64),
-}
-
-/// Gives an operation of any type the options that Python passed.
-macro_rules! with_options {
-    ($operation:expr, $timeout:expr, $release:expr) => {{
-        let mut operation = $operation;
-        if let Some(timeout) = $timeout {
-            operation = operation.timeout(timeout.0);
-        }
-        if let Some(latch) = $release {
-            operation = operation.release(&latch.0);
-        }
-        operation
-    }};
-    ($operation:expr, $timeout:expr, $release:expr, $after:expr) => {{
-        use $crate::python::stream::After;
-        let operation = with_options!($operation, $timeout, $release);
-        match &$after {
-            Some(After::Event(event)) => operation.after(&event.get().0),
-            Some(After::Trigger(trigger, value)) => {
-                operation.after_trigger(&trigger.get().0, *value)
-            }
-            None => operation,
-        }
-    }};
-}
-pub(super) use with_options;

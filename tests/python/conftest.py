@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,6 +38,15 @@ def share(pair, memory, rights="rw"):
     region = pair.b.register(memory)
     grant = pair.to_a.grant(region, rights)
     return SimpleNamespace(region=region, grant=grant, remote=pair.to_b.remote(grant.descriptor))
+
+
+def eventually(look):
+    """What `look` gives, once that is true."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (found := look()):
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    return found
 
 
 def run(*command, **options):

@@ -24,7 +24,9 @@ from ._errors import (
     TimedOutError,
     TooShortFault,
 )
+from ._foreign import Address
 from ._native import (
+    NOW,
     Buf,
     Completion,
     Descriptor,
@@ -34,6 +36,7 @@ from ._native import (
     Latch,
     Nic,
     Peer,
+    PeerEvent,
     Plan,
     Pool,
     Region,
@@ -41,10 +44,16 @@ from ._native import (
     Token,
     Trigger,
     View,
+    Write,
     __version__,
+    copy,
+    reduce,
+    wait_any,
 )
 
 __all__ = [
+    "NOW",
+    "Address",
     "AuthError",
     "Buf",
     "BusyError",
@@ -68,6 +77,7 @@ __all__ = [
     "Nic",
     "Peer",
     "PeerError",
+    "PeerEvent",
     "PeerFault",
     "Plan",
     "Pool",
@@ -79,5 +89,9 @@ __all__ = [
     "TooShortFault",
     "Trigger",
     "View",
+    "Write",
     "__version__",
+    "copy",
+    "reduce",
+    "wait_any",
 ]

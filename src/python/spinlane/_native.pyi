@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, Protocol, Self, TypeAlias, final
 
 from typing_extensions import Buffer
@@ -6,6 +6,7 @@ from typing_extensions import Buffer
 from ._errors import Fault
 
 __all__ = [
+    "NOW",
     "Buf",
     "Completion",
     "Descriptor",
@@ -15,7 +16,9 @@ __all__ = [
     "Latch",
     "Mooncake",
     "Nic",
+    "Now",
     "Peer",
+    "PeerEvent",
     "Plan",
     "Pool",
     "Region",
@@ -23,17 +26,25 @@ __all__ = [
     "Token",
     "Trigger",
     "View",
+    "Write",
     "__version__",
     "buffer_address",
+    "copy",
+    "next_record",
+    "reduce",
+    "wait_any",
 ]
 
 __version__: str
+NOW: Now
 
 class _Array(Protocol):
     def __array__(self) -> Any: ...
 
 _Integers: TypeAlias = list[int] | tuple[int, ...] | range | Buffer | _Array
-_After: TypeAlias = Event | tuple[Trigger, int]
+_After: TypeAlias = Event | tuple[Trigger, int] | Now
+_Reduce: TypeAlias = Literal["sum", "product", "min", "max"]
+_Rights: TypeAlias = Literal["r", "w", "a", "rw", "ra", "wa", "rwa"]
 _Path: TypeAlias = Literal["rdma", "gpudirect", "mapped", "cuda-ipc", "local", "packed"]
 
 @final
@@ -55,15 +66,26 @@ class Engine:
     @property
     def address(self) -> str | None: ...
     def connect(self, address: str, timeout: float = 30.0) -> Peer: ...
+    def start_connect(self, address: str, timeout: float = 30.0) -> Token: ...
     def accept(self, timeout: float | None = None) -> Peer: ...
     def myself(self) -> Peer: ...
     def peers(self) -> list[Peer]: ...
+    def next_event(self, timeout: float | None = 0.0) -> PeerEvent | None: ...
+    def fileno(self) -> int: ...
     def register(self, memory: object, *, read_only: bool = False) -> Region: ...
     def allocate(self, nbytes: int, *, gpu: int | None = None) -> Region: ...
     def pool(self, slots: int, slot_bytes: int, *, gpu: int | None = None) -> Pool: ...
     def receive(
-        self, into: Region | Buf, *, release: Latch | None = None, timeout: float | None = None
+        self,
+        into: Region | Buf,
+        *,
+        reduce: _Reduce | None = None,
+        dtype: object = None,
+        after: _After | None = None,
+        release: Latch | None = None,
+        timeout: float | None = None,
     ) -> Token: ...
+    def scatter(self, writes: Collection[Write]) -> Token: ...
     def signal(self, number: int) -> int: ...
     def expect_signal(
         self, number: int, value: int, *, release: Latch | None = None, timeout: float | None = None
@@ -82,7 +104,7 @@ class Peer:
     def transport(self) -> Literal["verbs", "shm", "tcp", "local"]: ...
     @property
     def fault(self) -> Fault | None: ...
-    def grant(self, region: Region, rights: Literal["r", "w", "rw"]) -> Grant: ...
+    def grant(self, region: Region, rights: _Rights, *, after: _After | None = None) -> Grant: ...
     def remote(self, descriptor: Descriptor) -> Remote: ...
     def send(
         self,
@@ -96,11 +118,16 @@ class Peer:
         self,
         into: Region | Buf,
         *,
+        reduce: _Reduce | None = None,
+        dtype: object = None,
         after: _After | None = None,
         release: Latch | None = None,
         timeout: float | None = None,
     ) -> Token: ...
-    def receive_bytes(self, timeout: float | None = None) -> bytes: ...
+    def receive_bytes(
+        self, timeout: float | None = None, *, max_bytes: int | None = None
+    ) -> bytes: ...
+    def try_receive_bytes(self, *, max_bytes: int | None = None) -> bytes | None: ...
     def raise_signal(
         self,
         number: int,
@@ -116,11 +143,26 @@ class Peer:
     def __hash__(self) -> int: ...
 
 @final
+class PeerEvent:
+    @property
+    def kind(self) -> Literal["up", "down", "link_up", "link_down", "write_failed"]: ...
+    @property
+    def peer(self) -> Peer | None: ...
+    @property
+    def fault(self) -> Fault | None: ...
+    @property
+    def nic(self) -> str | None: ...
+    @property
+    def grant_id(self) -> int | None: ...
+
+@final
 class Region:
     @property
     def nbytes(self) -> int: ...
     @property
     def address(self) -> int: ...
+    @property
+    def offsets(self) -> list[int]: ...
     @property
     def gpu(self) -> int | None: ...
     @property
@@ -161,6 +203,9 @@ class Buf:
 class Grant:
     @property
     def descriptor(self) -> Descriptor: ...
+    @property
+    def id(self) -> int: ...
+    def ready(self) -> bool: ...
     def revoke(self) -> Token: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
@@ -202,6 +247,43 @@ class Remote:
         release: Latch | None = None,
         timeout: float | None = None,
     ) -> Token: ...
+    def fetch_add(
+        self,
+        at: int,
+        amount: int,
+        *,
+        after: _After | None = None,
+        release: Latch | None = None,
+        timeout: float | None = None,
+    ) -> Token: ...
+    def compare_swap(
+        self,
+        at: int,
+        expected: int,
+        new: int,
+        *,
+        after: _After | None = None,
+        release: Latch | None = None,
+        timeout: float | None = None,
+    ) -> Token: ...
+
+@final
+class Write:
+    def __new__(
+        cls,
+        remote: Remote,
+        source: Region,
+        plan: Plan | None = None,
+        *,
+        at: int = 0,
+        signal: int | None = None,
+        message: Buffer | None = None,
+        visible: bool = False,
+        forbid: Sequence[_Path] | None = None,
+        after: _After | None = None,
+        release: Latch | None = None,
+        timeout: float | None = None,
+    ) -> Self: ...
 
 @final
 class Plan:
@@ -232,9 +314,16 @@ class Completion:
     @property
     def nbytes(self) -> int: ...
     @property
+    def value(self) -> int | None: ...
+    @property
+    def duration(self) -> float: ...
+    @property
     def path(self) -> _Path | None: ...
     @property
     def peer(self) -> Peer | None: ...
+
+@final
+class Now: ...
 
 @final
 class Event:
@@ -267,4 +356,17 @@ class Mooncake:
     ) -> None: ...
     def probe(self, target: str) -> None: ...
 
+def wait_any(tokens: Collection[Token], timeout: float | None = None) -> Token: ...
+def copy(
+    source: Region, destination: Region, plan: Plan | None = None, *, after: _After | None = None
+) -> None: ...
+def reduce(
+    source: Region,
+    destination: Region,
+    reduce: _Reduce,
+    dtype: object,
+    *,
+    after: _After | None = None,
+) -> None: ...
 def buffer_address(view: memoryview) -> int: ...
+def next_record() -> tuple[int, str, float] | None: ...

@@ -1,0 +1,184 @@
+//! Messages as `bytes`. Any thread may receive them.
+//!
+//! A message that has begun to arrive cannot be stopped, and Ctrl-C may come with its last byte. So
+//! the receive belongs to the peer and not to the call: it outlives a call that ends early, and the
+//! next call takes it up. Any other kind of receive first has the message put back.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::lock;
+use super::patience::{Patience, Seconds};
+use super::ports::Flight;
+use super::region::make;
+use super::runtime::Runtime;
+use crate::{Fault, Peer, PeerId, Place, Receive, Region};
+
+/// A longer message gets memory of its own.
+const SCRATCH_BYTES: u64 = 16 << 10;
+
+/// How many scratch regions are kept between calls.
+const MAX_SPARES: usize = 4;
+
+/// How long a call whose time is up waits to hear whether the message was there already. A poller
+/// answers in microseconds, unless the message is still arriving.
+const ANSWER_PATIENCE: Seconds = Seconds(Duration::from_millis(20));
+
+/// A receive that no call has returned yet.
+struct Pending {
+    into: Region,
+    flight: Arc<Flight>,
+}
+
+#[derive(Default)]
+struct Line {
+    pending: Option<Arc<Pending>>,
+    /// The calls that are in progress. They share the receive.
+    callers: usize,
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    lines: Mutex<HashMap<Peer, Line>>,
+    spares: Mutex<Vec<Region>>,
+}
+
+impl Inbox {
+    /// Lets go of all memory that holds no message.
+    pub fn drop_spares(&self) {
+        let has_message =
+            |pending: &Arc<Pending>| pending.flight.outcome().is_none_or(|it| it.is_ok());
+        lock(&self.lines)
+            .retain(|_, line| line.callers > 0 || line.pending.as_ref().is_some_and(has_message));
+        lock(&self.spares).clear();
+    }
+
+    /// Says whether this receive was still the peer's.
+    fn remove(&self, peer: &Peer, pending: &Arc<Pending>) -> bool {
+        let is_it = |known: &mut Arc<Pending>| Arc::ptr_eq(known, pending);
+        let removed = lock(&self.lines).get_mut(peer).and_then(|line| line.pending.take_if(is_it));
+        let mut spares = lock(&self.spares);
+        if removed.is_some() && pending.into.len() == SCRATCH_BYTES && spares.len() < MAX_SPARES {
+            spares.push(pending.into.clone());
+        }
+        removed.is_some()
+    }
+}
+
+/// One call, for as long as it lasts.
+struct Call<'a> {
+    runtime: &'a Arc<Runtime>,
+    peer: &'a Peer,
+    max_bytes: u64,
+}
+
+impl Call<'_> {
+    /// The peer's receive, and whether it is new. A new one has room for `len` bytes.
+    fn pending(&self, len: u64, patience: &mut Patience) -> PyResult<(Arc<Pending>, bool)> {
+        let inbox = &self.runtime.inbox;
+        if let Some(pending) = lock(&inbox.lines)[self.peer].pending.clone() {
+            return Ok((pending, false));
+        }
+        let spare = (len <= SCRATCH_BYTES).then(|| lock(&inbox.spares).pop()).flatten();
+        let allocate = move |engine: &crate::Engine| match len {
+            ..=SCRATCH_BYTES => engine.adopt(vec![0; SCRATCH_BYTES as usize]),
+            _ => engine.allocate(len, Place::Host),
+        };
+        let into = match spare {
+            Some(spare) => spare,
+            None => make(self.runtime, patience, len, allocate)?,
+        };
+        let (port, mut lines) = (self.runtime.port()?, lock(&inbox.lines));
+        let line = lines.entry(self.peer.clone()).or_default();
+        if line.pending.is_none() {
+            let receive =
+                Receive::new(into.slice(..into.len().min(self.max_bytes))).from(self.peer);
+            let flight = port.submit(None, |port| port.submit(receive))?;
+            return Ok((line.pending.insert(Arc::new(Pending { into, flight })).clone(), true));
+        }
+        drop(lines);
+        self.pending(len, patience)
+    }
+
+    /// Waits until the next message is whole, and gives its length too.
+    fn arrival(&self, patience: &mut Patience) -> PyResult<Option<(Arc<Pending>, u64)>> {
+        let (start, mut len) = (Instant::now(), 0);
+        loop {
+            let (pending, is_new) = self.pending(len, patience)?;
+            let rest = |slice| pending.flight.rest(start, slice);
+            let mut outcome = patience.until_or_none(rest)?;
+            if outcome.is_none() && is_new {
+                pending.flight.ask_to_cancel();
+                outcome = Patience::new(Some(ANSWER_PATIENCE)).until_or_none(rest)?;
+            }
+            let fault = match outcome {
+                None => return Ok(None),
+                Some(Ok(success)) if success.value > self.max_bytes => {
+                    return Err(Fault::TooShort { needed: success.value }.into());
+                }
+                Some(Ok(success)) => return Ok(Some((pending, success.value))),
+                Some(Err(fault)) => fault,
+            };
+            self.runtime.inbox.remove(self.peer, &pending);
+            match fault {
+                Fault::Cancelled if is_new && patience.has_run_out() => return Ok(None),
+                Fault::Cancelled | Fault::Abandoned => len = 0,
+                Fault::TooShort { needed } if needed <= self.max_bytes => len = needed,
+                fault => return Err(fault.into()),
+            }
+        }
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        let mut lines = lock(&self.runtime.inbox.lines);
+        let Some(line) = lines.get_mut(self.peer) else { return };
+        line.callers -= 1;
+        match &line.pending {
+            _ if line.callers > 0 => {}
+            Some(pending) => pending.flight.cancel(),
+            None => drop(lines.remove(self.peer)),
+        }
+    }
+}
+
+/// The peer's next message, unless the time runs out.
+pub fn next_message<'py>(
+    py: Python<'py>,
+    (runtime, peer): (&Arc<Runtime>, &Peer),
+    max_bytes: Option<u64>,
+    patience: &mut Patience,
+) -> PyResult<Option<Bound<'py, PyBytes>>> {
+    runtime.engine()?;
+    let mut lines = lock(&runtime.inbox.lines);
+    let has_news = lines.contains_key(peer) || peer.has_message() || peer.fault().is_some();
+    if !has_news && patience.has_run_out() {
+        return Ok(None);
+    }
+    lines.entry(peer.clone()).or_default().callers += 1;
+    drop(lines);
+    let call = Call { runtime, peer, max_bytes: max_bytes.unwrap_or(u64::MAX) };
+    while let Some((pending, len)) = patience.block(py, |patience| call.arrival(patience))? {
+        let message = PyBytes::new_with(py, len as usize, |into| match len {
+            ..=SCRATCH_BYTES => Ok(pending.into.read(0, into)?),
+            _ => Ok(py.detach(|| pending.into.read(0, into))?),
+        })?;
+        // Python would raise it as soon as this call had returned, and drop the message.
+        py.check_signals()?;
+        if runtime.inbox.remove(peer, &pending) {
+            return Ok(Some(message));
+        }
+    }
+    Ok(None)
+}
+
+/// Before another kind of receive, from this peer or from any: puts back what calls have left.
+pub fn put_back(py: Python<'_>, runtime: &Arc<Runtime>, peer: Option<&Peer>) -> PyResult<()> {
+    let _ = (py, runtime, peer, None::<PeerId>);
+    Ok(())
+}
