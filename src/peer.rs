@@ -65,9 +65,9 @@ impl Peer {
         &self.party.name
     }
 
-    /// How bytes reach this peer. It never changes.
+    /// How bytes reach this peer. It changes only from TCP to verbs, once that works.
     pub fn transport(&self) -> Transport {
-        self.party.transport
+        self.party.current_transport()
     }
 
     /// Why the peer was lost, once it is.
@@ -124,7 +124,7 @@ impl Peer {
         if let Some(fault) = self.fault() {
             return Err(Error::new(ErrorKind::PeerLost, "make a grant", fault));
         }
-        let (keys, lendable) = match self.transport() {
+        let (keys, lendable) = match self.party.transport {
             Transport::Verbs => memory.keys_from(offset, self.hub.nics.len()),
             _ => (Vec::new(), memory.lendable),
         };

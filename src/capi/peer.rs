@@ -51,7 +51,7 @@ pub const SPINLANE_PEER_WRITE_FAILED: u32 = 5;
 pub struct spinlane_peer_info {
     /// Set it to `sizeof(spinlane_peer_info)`.
     pub size: u32,
-    /// A `SPINLANE_TRANSPORT_*`. It never changes.
+    /// A `SPINLANE_TRANSPORT_*`. It changes only from TCP to verbs, once that works.
     pub transport: u32,
     /// The id that completions and events carry. It is never 0.
     pub id: u64,

@@ -248,7 +248,7 @@ typedef struct spinlane_peer_event {
 typedef struct spinlane_peer_info {
     // Set it to `sizeof(spinlane_peer_info)`.
     uint32_t size;
-    // A `SPINLANE_TRANSPORT_*`. It never changes.
+    // A `SPINLANE_TRANSPORT_*`. It changes only from TCP to verbs, once that works.
     uint32_t transport;
     // The id that completions and events carry. It is never 0.
     uint64_t id;

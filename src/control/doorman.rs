@@ -160,7 +160,7 @@ impl Control {
                 match trouble {
                     Trouble::Handshake(Failure::Version(_)) => {
                         let from =
-                            from.map_or("this host".into(), |at| canonical(at).ip().to_string());
+                            from.map_or("a socket".into(), |at| canonical(at).ip().to_string());
                         self.note_refusal(trouble.error(&format!("accept a peer from {from}")));
                     }
                     Trouble::Handshake(why) => tracing::warn!(?from, ?why, "refused a connection"),

@@ -11,7 +11,7 @@ use crate::driver::party::Terms;
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::memory::keys::MAX_NICS;
-use crate::transport::verbs::Card;
+use crate::transport::verbs::{self, Card};
 use crate::wire::handshake::{Door, SessionId};
 
 /// Names one run of an engine. Of two engines, the one with the lower instance *leads*.
@@ -40,6 +40,8 @@ pub(super) enum Message {
     Heartbeat([u64; 2]),
     /// What was written to a TCP lane has stopped arriving, so the sender hangs up.
     LaneDead,
+    /// The sender's end of the TCP link that stood in for verbs is quiet.
+    TcpDown,
     WriteFailed {
         grant: Id,
         cause: Cause,
@@ -65,6 +67,7 @@ pub(super) struct Profile {
     /// Why `nics` is empty, if it is.
     pub no_nic: String,
     pub links_per_pair: usize,
+    pub bulk_slot_bytes: usize,
     pub handshake_timeout: Duration,
     pub peer_timeout: Duration,
     pub terms: Terms,
@@ -229,11 +232,17 @@ impl Profile {
             ("a name's length", names.map(String::len).max().unwrap_or(0), 0..=MAX_NAME_BYTES),
             ("its number of transports", self.transports.len(), 0..=3),
             ("verbs.qps", self.links_per_pair, 1..=MAX_RAILS),
+            ("verbs.bulk_slot_bytes", self.bulk_slot_bytes, 4 << 10..=256 << 10),
         ];
         let mut values = own.into_iter().chain(self.terms.ranges());
         let (name, value, range) = values.find(|(_, value, range)| !range.contains(value))?;
         let (least, most) = range.into_inner();
         Some(format!("the peer gives {name} as {value}, and it must be from {least} to {most}"))
+    }
+
+    /// By lane, the slots of every verbs link between these two engines.
+    pub fn slot_bytes(&self, peer: &Self) -> [usize; 2] {
+        verbs::slot_bytes(self.bulk_slot_bytes.min(peer.bulk_slot_bytes))
     }
 
     /// Why these two engines need not even try a transport.

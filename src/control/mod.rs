@@ -18,6 +18,7 @@ mod nic;
 mod pairing;
 mod peers;
 mod probe;
+mod promotion;
 mod rails;
 mod session;
 mod socket;

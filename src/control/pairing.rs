@@ -8,7 +8,7 @@ use super::message::{NicCard, Pair};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(50);
 
-/// For a pair that has worked, and for any pair while no link is up.
+/// For a pair that has worked, and for any pair while the peer is cut off.
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(1);
 
 /// A pair that has never worked may be on two networks, and is not worth a try every second.
@@ -48,6 +48,8 @@ pub(super) struct Pairing {
     /// The likeliest first.
     candidates: Vec<Candidate>,
     links_per_pair: usize,
+    /// Whether TCP serves the peer meanwhile, so that having no link is no hurry.
+    pub has_tcp: bool,
     /// The end of the first back-off, as of the last call of `next`.
     next_due: Option<Instant>,
 }
@@ -76,6 +78,7 @@ impl Pairing {
         Self {
             candidates: pairs.into_iter().map(candidate).collect(),
             links_per_pair,
+            has_tcp: false,
             next_due: None,
         }
     }
@@ -147,7 +150,7 @@ impl Pairing {
     ) -> impl Iterator<Item = (&'a Candidate, Option<Instant>)> {
         let pairs = self.candidates.iter().map(|candidate| candidate.pair);
         let in_use: Vec<Pair> = pairs.filter(|&pair| usage(pair).live > 0).collect();
-        let is_cut_off = in_use.is_empty();
+        let is_cut_off = in_use.is_empty() && !self.has_tcp;
         let is_free = move |pair: Pair| !in_use.iter().any(|&other| are_rivals(pair, other));
         let is_wanted = move |candidate: &&Candidate| {
             let Usage { live, building } = usage(candidate.pair);

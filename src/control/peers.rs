@@ -18,6 +18,9 @@ use crate::memory::id::Id;
 use crate::transport::Link;
 use crate::transport::shm::ShmLink;
 
+/// The id of a peer's link on shared memory or TCP.
+pub(super) const ONLY_RAIL: u32 = 1;
+
 /// A peer of which the drivers still hold something.
 pub(super) struct Known {
     pub party: Arc<Party>,
@@ -49,10 +52,12 @@ impl Control {
         &mut self,
         who: Introduction,
         session: Option<u64>,
+        is_on_tcp: bool,
     ) -> Result<Arc<Party>> {
         let party = Arc::new(Party::new(&self.desk.hub, who));
+        party.set_on_tcp(is_on_tcp);
         self.desk.hub.add_peer(&party)?;
-        tracing::info!(peer = party.name, transport = %party.transport, "peer up");
+        tracing::info!(peer = party.name, transport = %party.current_transport(), "peer up");
         self.desk.enter(&party);
         let known = Known { party: party.clone(), session, lending: None, forget_at: None };
         self.peers.insert(party.id, known);
@@ -60,7 +65,7 @@ impl Control {
     }
 
     pub(super) fn add_only_link(&self, party: &Arc<Party>, link: Box<dyn Link>) -> Result<()> {
-        self.desk.hub.add_rail(party, RailSpec { id: 1, link, nics: None, driver: None })
+        self.desk.hub.add_rail(party, RailSpec { id: ONLY_RAIL, link, nics: None, driver: None })
     }
 
     pub(super) fn myself(&mut self) -> Result<Arc<Party>, Refused> {
@@ -80,7 +85,7 @@ impl Control {
             terms: self.profile.terms,
             name: "self".to_owned(),
         };
-        let party = self.add_peer(who, None).inspect_err(|_| self.ids.give(id))?;
+        let party = self.add_peer(who, None, false).inspect_err(|_| self.ids.give(id))?;
         let added = self.add_only_link(&party, Box::new(link));
         added.inspect_err(|_| self.lose(&party, Fault::LinkDown, None))?;
         Ok(party)
@@ -145,11 +150,13 @@ impl Control {
 
     pub(super) fn notice(&mut self, notice: Notice) {
         match notice {
-            Notice::RailDown { peer, rail, cause } => self.with_peer(peer, |session| {
-                if let Some((rails, channel)) = session.rails() {
-                    rails.down(channel, rail, cause);
+            Notice::RailDown { peer, rail, cause } => {
+                let mut outcome = Ok(());
+                self.with_peer(peer, |session| outcome = session.rail_down(rail, cause));
+                if let Err(cause) = outcome {
+                    self.drop_peer(peer, cause);
                 }
-            }),
+            }
             Notice::PeerFailed { peer, cause } => {
                 // What the peer said before it went still counts.
                 self.with_peer(peer, |_| {});

@@ -31,6 +31,9 @@ const SETTLING_TIME: Duration = Duration::from_secs(1);
 /// Between attempts at a carrier beside links that still work.
 const CARRIER_BACK_OFF: Duration = Duration::from_millis(100);
 
+/// More than a set-up ever numbers.
+const SET_UP_RAILS: u32 = 1 << 24;
+
 /// The failures that an error lists.
 const MAX_REASONS: usize = 4;
 
@@ -73,6 +76,9 @@ pub(super) struct Rails {
     /// Only the leader has one.
     pairing: Option<Pairing>,
     peer_nics: Vec<NicCard>,
+    /// What every link has, so that one can take up another's work: its slots by lane, and at
+    /// most so many credits for messages.
+    shape: ([usize; 2], u32),
     rails: BTreeMap<u32, Rail>,
     last_rail: u32,
     first_link_at: Option<Instant>,
@@ -93,6 +99,7 @@ impl Rails {
             party: None,
             pairing: leads.then(|| Pairing::new(&own.nics, &peer.nics, links_per_pair)),
             peer_nics: peer.nics.clone(),
+            shape: (own.slot_bytes(peer), peer.terms.message_slots),
             rails: BTreeMap::new(),
             last_rail: 0,
             first_link_at: None,
@@ -100,6 +107,13 @@ impl Rails {
             steps: 0,
             reasons: BTreeMap::new(),
         }
+    }
+
+    /// For a peer that is up on TCP, after the rails of its set-up have failed and gone.
+    pub fn beside_tcp(desk: Arc<Desk>, session: u64, own: &Profile, peer: &Profile) -> Self {
+        let mut rails = Self { last_rail: SET_UP_RAILS, ..Self::new(desk, session, own, peer) };
+        rails.pairing.iter_mut().for_each(|pairing| pairing.has_tcp = true);
+        rails
     }
 
     /// The NIC at this end, and the peer's.
@@ -122,6 +136,10 @@ impl Rails {
         self.rails.values().find(|rail| rail.is_carrier)
     }
 
+    fn needs_carrier(&self) -> bool {
+        self.party.is_some() && self.carrier().is_none()
+    }
+
     /// The driver of the first carrier's NIC.
     pub fn home(&self) -> usize {
         self.carrier().map_or(0, |rail| self.desk.nics[self.nics(rail.pair).0].choice.poller)
@@ -137,9 +155,7 @@ impl Rails {
     ) -> Option<Result<(), String>> {
         self.plan(now);
         let Some(pairing) = &self.pairing else { return Some(Ok(())) };
-        let is_held = |rail: &Rail| matches!(rail.state, State::Held(_));
-        let held: Vec<u32> =
-            self.rails.iter().filter(|(_, rail)| is_held(rail)).map(|(&id, _)| id).collect();
+        let held = self.held();
         if held.is_empty() {
             let is_over = now >= deadline || pairing.is_exhausted();
             return is_over.then(|| Err(self.explain()));
@@ -151,6 +167,23 @@ impl Rails {
         let carrier = held[turn % held.len()];
         held.into_iter().for_each(|rail| self.choose(channel, rail, rail == carrier));
         Some(Ok(()))
+    }
+
+    /// At the leader, the rails that have passed their probes and are not in use yet.
+    pub fn held(&self) -> Vec<u32> {
+        let is_held = |rail: &Rail| matches!(rail.state, State::Held(_));
+        self.rails.iter().filter(|(_, rail)| is_held(rail)).map(|(&id, _)| id).collect()
+    }
+
+    /// The peer's TCP link has gone.
+    pub fn take_over(&mut self, channel: &mut Channel, party: &Arc<Party>) {
+        if let Some(pairing) = &mut self.pairing {
+            pairing.has_tcp = false;
+            for (index, rail) in self.held().into_iter().enumerate() {
+                self.choose(channel, rail, index == 0);
+            }
+        }
+        self.start(channel, party);
     }
 
     fn explain(&self) -> String {
@@ -182,7 +215,7 @@ impl Rails {
         {
             self.attempt(pair);
         }
-        if self.party.is_none() || self.carrier().is_some() {
+        if !self.needs_carrier() {
             return;
         }
         let usage = self.usage();
@@ -205,7 +238,7 @@ impl Rails {
 
     /// Whether [`plan`](Self::plan) may have work although nothing has happened.
     pub fn is_due(&self, now: Instant) -> bool {
-        let is_due = |pairing: &Pairing| pairing.is_due(now) || self.carrier().is_none();
+        let is_due = |pairing: &Pairing| pairing.is_due(now) || self.needs_carrier();
         self.pairing.as_ref().is_some_and(is_due)
     }
 
@@ -234,9 +267,9 @@ impl Rails {
     }
 
     pub fn built(&mut self, channel: &mut Channel, id: u32, outcome: Result<Built>) {
-        self.steps -= 1;
-        let (usage, needs_carrier) =
-            (self.usage(), self.party.is_some() && self.carrier().is_none());
+        // It may be left over from the set-up.
+        self.steps = self.steps.saturating_sub(1);
+        let (usage, needs_carrier) = (self.usage(), self.needs_carrier());
         let is_awaited = |rail: &&mut Rail| matches!(rail.state, State::WithBuilder);
         let Some(rail) = self.rails.get_mut(&id).filter(is_awaited) else { return };
         let pair = rail.pair;
@@ -334,8 +367,19 @@ impl Rails {
     }
 
     pub fn receive(&mut self, channel: &mut Channel, message: RailMessage) -> Result<(), Fault> {
-        match (message, &mut self.pairing) {
-            (RailMessage::Offer { rail, pair, card }, None) => {
+        match (message, self.pairing.is_some()) {
+            (RailMessage::Offer { rail, card, .. } | RailMessage::Answer { rail, card }, _)
+                if !card.keeps_to(self.shape.0, self.shape.1) && !self.is_with_driver(rail) =>
+            {
+                let reason = "its queues are not of the sizes that its engine stated".to_owned();
+                match self.rails.contains_key(&rail) {
+                    true => self.abandon(channel, rail, reason, Blame::Settings),
+                    false => {
+                        send(channel, RailMessage::Down { rail, reason, blame: Blame::Settings })
+                    }
+                }
+            }
+            (RailMessage::Offer { rail, pair, card }, false) => {
                 let (own, peer) = self.nics(pair);
                 let is_sound = !self.rails.contains_key(&rail)
                     && self.rails.len() < MAX_RAILS
@@ -353,7 +397,7 @@ impl Rails {
                     Ok(Built::Connected(Box::new(endpoint.connect(&card)?), own_card))
                 });
             }
-            (RailMessage::Answer { rail, card }, Some(_)) => match self.rails.remove(&rail) {
+            (RailMessage::Answer { rail, card }, true) => match self.rails.remove(&rail) {
                 Some(Rail { pair, state: State::Offered(endpoint), .. }) => {
                     let desk = self.desk.clone();
                     self.build(rail, pair, move || {
@@ -364,7 +408,7 @@ impl Rails {
                 Some(_) => return Err(Fault::Protocol),
                 None => {}
             },
-            (RailMessage::Use { rail, is_carrier }, None) => match self.rails.get(&rail) {
+            (RailMessage::Use { rail, is_carrier }, false) => match self.rails.get(&rail) {
                 Some(Rail { state: State::Held(_), .. })
                     if !is_carrier || self.carrier().is_none() =>
                 {
@@ -387,8 +431,8 @@ impl Rails {
                     ),
                 }
             }
-            (RailMessage::PortUp { nic }, Some(pairing)) => {
-                pairing.hasten(|pair| pair.follower == nic);
+            (RailMessage::PortUp { nic }, true) => {
+                self.pairing.iter_mut().for_each(|all| all.hasten(|pair| pair.follower == nic));
             }
             _ => return Err(Fault::Protocol),
         }

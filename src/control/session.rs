@@ -15,6 +15,7 @@ use super::greeting::Trouble;
 use super::keys::KeyTables;
 use super::lending::Lending;
 use super::message::{Message, Profile};
+use super::promotion::Promotion;
 use super::rails::Rails;
 use super::thread::Control;
 use super::trial::{Attached, Bench, Half, Outcome, Trial};
@@ -23,7 +24,7 @@ use crate::driver::party::{Introduction, Party};
 use crate::error::{Error, ErrorKind, Fault};
 use crate::memory::id::Id;
 use crate::sys::os::socket;
-use crate::transport::tcp::LaneWatch;
+use crate::transport::tcp::{LaneWatch, StandIn};
 use crate::wire::handshake::{Key, SessionId};
 
 /// How many messages one session handles before the others get their turn.
@@ -60,6 +61,7 @@ pub(super) enum Stage {
         rails: Option<Box<Rails>>,
         lending: Option<Box<Lending>>,
         lanes: Option<LaneWatch>,
+        promotion: Option<Promotion>,
     },
 }
 
@@ -96,6 +98,15 @@ impl Session {
             Stage::Up { rails, .. } => rails.as_deref_mut(),
         };
         rails.map(|rails| (rails, &mut self.channel))
+    }
+
+    /// A driver says that a rail is quiet at this end. A fault loses the peer.
+    pub fn rail_down(&mut self, rail: u32, cause: Fault) -> Result<(), Fault> {
+        if let Stage::Up { promotion: Some(promotion), .. } = &mut self.stage {
+            return promotion.down_here(&mut self.channel, cause);
+        }
+        self.rails().into_iter().for_each(|(rails, channel)| rails.down(channel, rail, cause));
+        Ok(())
     }
 
     pub fn lending(&mut self) -> Option<&mut Lending> {
@@ -191,7 +202,16 @@ impl Control {
             Stage::Up { .. } if now - session.heard_at.min(now) > self.profile.peer_timeout => {
                 return Err(Fault::PeerSilent.into());
             }
-            Stage::Up { rails, .. } => rails.iter_mut().for_each(|rails| rails.plan(now)),
+            Stage::Up { party, rails: Some(rails), lanes, promotion, .. } => {
+                if promotion.take_if(|to| to.advance(&self.desk.hub, party, rails)).is_some() {
+                    tracing::info!(peer = party.name, "the peer moves from TCP to verbs");
+                    party.set_on_tcp(false);
+                    rails.take_over(&mut session.channel, party);
+                }
+                lanes.take_if(|_| promotion.as_ref().is_none_or(Promotion::has_begun));
+                rails.plan(now);
+            }
+            Stage::Up { .. } => {}
             _ if now >= session.deadline => {
                 return Err(End::Refused(Trouble::TimedOut.error(&session.action()).into()));
             }
@@ -231,6 +251,9 @@ impl Control {
             }
             (Message::Heartbeat(_), _) => {}
             (Message::LaneDead, Stage::Up { .. }) => return Err(dead_lane(&session.name)),
+            (Message::TcpDown, Stage::Up { party, promotion: Some(promotion), .. }) => {
+                promotion.down_there(&self.desk.hub, party)?;
+            }
             (Message::Ready(transport), Stage::Trial(_, trial)) => trial.peer_is_ready(transport),
             (Message::Failed(transport, why), Stage::Trial(_, trial)) => {
                 trial.peer_failed(transport, &why);
@@ -316,6 +339,8 @@ impl Control {
                 return Err(refused(Error::new(ErrorKind::Connect, session.action(), cause)));
             }
         };
+        let awaits_verbs =
+            transport == Transport::Tcp && self.profile.rules_out(peer, Transport::Verbs).is_none();
         let home = match &half {
             Half::Rails(rails, _) => rails.home(),
             _ if transport == Transport::Shm => self.homes.shm,
@@ -324,27 +349,37 @@ impl Control {
         let introduction = Introduction {
             id,
             home,
-            transport,
+            transport: if awaits_verbs { Transport::Verbs } else { transport },
             instances: (self.profile.instance, instance),
             connection: u128::from_le_bytes(session.id) as u64,
             terms,
             name: session.name.clone(),
         };
-        let party = self.add_peer(introduction, Some(session.key)).map_err(refused)?;
+        let party =
+            self.add_peer(introduction, Some(session.key), awaits_verbs).map_err(refused)?;
         let unix = std::mem::take(&mut session.attached).unix;
         let lending = unix.filter(|_| transport == Transport::Shm).map(|unix| {
             Box::new(Lending::new(self.desk.clone(), party.clone(), session.key, unix))
         });
         let (mut rails, mut lanes, mut outcome) = (None, None, Ok(()));
+        let promotion = awaits_verbs.then(|| Promotion::new(self.profile.instance < instance));
         match half {
             Half::Shm(link) => outcome = self.add_only_link(&party, link),
+            Half::Tcp(link, watch) if awaits_verbs => {
+                let own = &self.profile;
+                let depths = [terms.message_slots, own.terms.message_slots];
+                let link = Box::new(StandIn::new(*link, own.slot_bytes(peer), depths));
+                (outcome, lanes) = (self.add_only_link(&party, link), Some(watch));
+                rails =
+                    Some(Box::new(Rails::beside_tcp(self.desk.clone(), session.key, own, peer)));
+            }
             Half::Tcp(link, watch) => {
                 (outcome, lanes) = (self.add_only_link(&party, link), Some(watch))
             }
             Half::Rails(chosen, _) => rails.insert(chosen).start(&mut session.channel, &party),
             _ => {}
         }
-        session.stage = Stage::Up { party, rails, lending, lanes };
+        session.stage = Stage::Up { party, rails, lending, lanes, promotion };
         outcome.map_err(refused)?;
         self.announce(session, session.is_inbound);
         Ok(())

@@ -115,6 +115,7 @@ impl Control {
             nics: desk.nics.iter().map(|nic| nic.card(settings)).collect(),
             no_nic,
             links_per_pair: settings.verbs.qps,
+            bulk_slot_bytes: settings.verbs.bulk_slot_bytes,
             handshake_timeout: settings.handshake_timeout,
             peer_timeout: settings.peer_timeout,
             terms: Terms::of(settings),

@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::counters::PeerCounters;
@@ -79,7 +80,11 @@ pub(crate) struct Party {
     pub(super) hub: Weak<Hub>,
     pub id: Id,
     pub home: usize,
+    /// Whose protocol its session follows. Users see [`current_transport`](Self::current_transport).
     pub transport: Transport,
+    /// Whether a TCP link stands in for its verbs links. Relaxed: the links that follow that one
+    /// come in commands, and until then nothing else can carry a stripe.
+    is_on_tcp: AtomicBool,
     pub instances: ([u8; 16], [u8; 16]),
     pub connection: u64,
     pub terms: Terms,
@@ -121,6 +126,7 @@ impl Party {
             engine: hub.id,
             hub: Arc::downgrade(hub),
             lost: OnceLock::new(),
+            is_on_tcp: AtomicBool::new(false),
             ledger: Ledger::new(hub.settings.max_grants, recalls.clone()),
             recalls,
             recalls_fd: Mutex::new(fd),
@@ -143,6 +149,15 @@ impl Party {
     pub fn introduction(&self) -> Introduction {
         let Self { id, home, transport, instances, connection, terms, .. } = *self;
         Introduction { id, home, transport, instances, connection, terms, name: self.name.clone() }
+    }
+
+    #[inline]
+    pub fn current_transport(&self) -> Transport {
+        if self.is_on_tcp.load(Ordering::Relaxed) { Transport::Tcp } else { self.transport }
+    }
+
+    pub fn set_on_tcp(&self, is_on_tcp: bool) {
+        self.is_on_tcp.store(is_on_tcp, Ordering::Relaxed);
     }
 
     /// Whether the peer has told us that it revoked this grant of its own.

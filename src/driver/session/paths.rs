@@ -31,7 +31,7 @@ impl Session {
         let (route, forbidden) = (transfer.route, self.forbidden(cx, transfer));
         let is_local_on_gpu = route.local.start.place != Place::Host;
         let has_gpu = is_local_on_gpu || route.remote.on_gpu;
-        let (direct, is_better) = match self.party.transport {
+        let (direct, is_better) = match self.party.current_transport() {
             Transport::Verbs => {
                 let path = if has_gpu { Path::GpuDirect } else { Path::Rdma };
                 let is_better = !has_small_pieces(transfer, cx.hub.settings.verbs.pack_below_bytes);
@@ -69,7 +69,7 @@ impl Session {
     /// The paths that the caller or the settings rule out.
     pub(super) fn forbidden(&self, cx: &Context, transfer: &Transfer) -> u8 {
         let Transfer { route, forbidden, .. } = *transfer;
-        let needs_gpudirect = self.party.transport == Transport::Verbs
+        let needs_gpudirect = self.party.current_transport() == Transport::Verbs
             && (route.local.start.place != Place::Host || route.remote.on_gpu)
             && cx.hub.settings.require_gpudirect;
         forbidden | if needs_gpudirect { Path::Packed.bit() } else { 0 }

@@ -231,7 +231,8 @@ impl Session {
         for place in bits(self.rails.unannounced).filter(|_| state.unsent.is_empty()) {
             let end = self.rails.at(place);
             if write(Frame::Open(end.id())) {
-                end.announced_after = Some(state.taken);
+                // Nothing lands through a TCP link that our own rail does not write.
+                end.announced_after = (end.max_piece_bytes != u64::MAX).then_some(state.taken);
                 self.rails.unannounced &= !(1 << place);
             }
         }

@@ -102,3 +102,80 @@ fn the_default_grace_outlasts_a_resend_on_each_leg_of_a_revocation() {
     let resend = 2 * Duration::from_nanos(4096 << verbs.ack_timeout);
     assert!(grace > 4 * resend);
 }
+
+/// Two engines whose NICs have no link, so that they are on TCP until `a0` is healed.
+fn on_tcp_for_now(fabric: &Fabric, server: Builder) -> ([Engine; 2], [Peer; 2]) {
+    let client = fabric.start(builder(), &["a0"]);
+    let server = fabric.start(server.forbid(Transport::Shm), &["b1"]);
+    // Settings are blamed for this at once, where a dead path is tried for seconds.
+    fabric.fake.lose_packets_over("a0", 0);
+    let (ours, theirs) = join(&client, &server);
+    assert_eq!([ours.transport(), theirs.transport()], [Transport::Tcp; 2]);
+    ([client, server], [ours, theirs])
+}
+
+#[test]
+fn a_peer_on_tcp_moves_to_verbs_under_load_and_loses_and_doubles_nothing() {
+    const BYTES: usize = 1 << 20;
+    // Which side leads is random.
+    for _ in 0..4 {
+        let fabric = crossed();
+        let ([client, server], [ours, theirs]) = on_tcp_for_now(&fabric, listening());
+        let (near, far) =
+            (client.adopt(vec![0; BYTES]).unwrap(), server.adopt(vec![0; BYTES]).unwrap());
+        let grant = theirs.grant(&far, Rights::WRITE).unwrap();
+        let remote = ours.import(grant.descriptor()).unwrap();
+        let (mut port, mut their_port) = (client.port(256).unwrap(), server.port(1).unwrap());
+        let inbox = server.adopt(vec![0; 1024]).unwrap();
+        let mut paths = Vec::new();
+        for round in 0u32.. {
+            near.write(0, &vec![round as u8; BYTES]).unwrap();
+            let write = port.submit(Write::new(&near, &remote).then_signal(0)).unwrap();
+            let message = |index: u32| (round * 200 + index).to_le_bytes().repeat(256);
+            // More than the credits of the message lane.
+            let sends = (0..200).map(|index| port.submit(Message::bytes(&ours, &message(index))));
+            let sends: Vec<_> = sends.map(Result::unwrap).collect();
+            if round == 2 {
+                fabric.fake.heal("a0");
+            }
+            let mut bytes = vec![0; BYTES];
+            for index in 0..200 {
+                run(&mut their_port, Receive::new(&inbox).from(&theirs)).unwrap();
+                inbox.read(0, &mut bytes[..1024]).unwrap();
+                assert!(bytes[..1024] == message(index));
+            }
+            let mut succeed =
+                |token| port.wait(token, LONG).unwrap().unwrap().into_result().unwrap();
+            paths.push(succeed(write).path.unwrap());
+            sends.into_iter().for_each(|send| drop(succeed(send)));
+            run(&mut their_port, Signal::wait(0, u64::from(round) + 1)).unwrap();
+            far.read(0, &mut bytes).unwrap();
+            assert!(bytes == vec![round as u8; BYTES] && server.signal(0) == u64::from(round) + 1);
+            if paths.ends_with(&[Path::Rdma]) {
+                break;
+            }
+            assert!(round < 100_000, "it stays on TCP");
+        }
+        assert_eq!(paths[0], Path::Packed);
+        assert_eq!([ours.transport(), theirs.transport()], [Transport::Verbs; 2]);
+        await_link(&client, "a0", true);
+        assert_eq!((grant.revoke(LONG), fabric.fake.take_violations()), (Ok(()), vec![]));
+    }
+}
+
+#[test]
+fn a_peer_that_waits_for_verbs_is_revoked_without_its_help_and_lost_with_its_engine() {
+    for _ in 0..4 {
+        let fabric = crossed();
+        let ([client, server], [ours, theirs]) =
+            on_tcp_for_now(&fabric, listening().drive(Drive::Inline));
+        let region = client.allocate(8, Place::Host).unwrap();
+        let mut their_port = server.port(1).unwrap();
+        run(&mut their_port, Message::bytes(&theirs, b"last")).unwrap();
+        // Their port is not polled, and `grace` is longer than this waits.
+        assert_eq!(ours.grant(&region, Rights::WRITE).unwrap().revoke(LONG / 2), Ok(()));
+        drop((their_port, server));
+        assert_eq!(await_loss(&client, &ours), Fault::PeerClosed);
+        run(&mut client.port(1).unwrap(), Receive::new(&region).from(&ours)).unwrap();
+    }
+}

@@ -6,6 +6,7 @@
 
 mod inbox;
 mod outbox;
+mod stand_in;
 mod watch;
 
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
@@ -21,6 +22,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use inbox::Inbox;
 use outbox::Outbox;
+pub(crate) use stand_in::StandIn;
 pub(crate) use watch::LaneWatch;
 use watch::Stream;
 

@@ -28,6 +28,11 @@ const SCRATCH_BYTES: usize = 4096;
 /// By lane. On mlx5 these fill requests of 448 and 256 bytes; more would lock more memory.
 const INLINE_BYTES: [u32; 2] = [252, 60];
 
+/// By lane, the slots of links between engines whose lower `verbs.bulk_slot_bytes` is this.
+pub(crate) fn slot_bytes(bulk_slot_bytes: usize) -> [usize; 2] {
+    [MESSAGE_SLOT_BYTES as usize, bulk_slot_bytes.max(MIN_SLOT_BYTES) & !63]
+}
+
 /// The sizes of one lane, within the settings and the device's limits.
 #[derive(Clone, Copy)]
 struct LaneSizes {
@@ -48,13 +53,12 @@ impl LaneSizes {
         if depth < 8 || port.max_message_bytes < MIN_SLOT_BYTES as u32 {
             return None;
         }
-        let slot_bytes = |wanted: usize| {
-            wanted.clamp(MIN_SLOT_BYTES, port.max_message_bytes as usize) as u32 & !63
-        };
+        let [message_bytes, bulk_bytes] = slot_bytes(settings.bulk_slot_bytes)
+            .map(|wanted| (wanted as u32).min(port.max_message_bytes & !63));
         // Each receive queue keeps one place for its marker.
         let slots = settings.receive_depth.clamp(1, (depth - NOTE_RECEIVES - 1).min(MAX_SLOTS));
         let message = Self {
-            slot_bytes: slot_bytes(MESSAGE_SLOT_BYTES as usize),
+            slot_bytes: message_bytes,
             slots,
             spare_receives: NOTE_RECEIVES,
             send_slots: slots.min(MESSAGE_SEND_SLOTS),
@@ -62,7 +66,7 @@ impl LaneSizes {
         };
         let slots = settings.bulk_slots.clamp(1, (depth / 2 - RESERVED_REQUESTS).min(MAX_SLOTS));
         let bulk = Self {
-            slot_bytes: slot_bytes(settings.bulk_slot_bytes),
+            slot_bytes: bulk_bytes,
             slots,
             spare_receives: 0,
             send_slots: slots,

@@ -27,7 +27,7 @@ mod stop;
 mod tests;
 
 pub(crate) use card::Card;
-pub(crate) use endpoint::Endpoint;
+pub(crate) use endpoint::{Endpoint, slot_bytes};
 pub(crate) use link::VerbsLink;
 pub(crate) use nic::{NicEvent, Registration, VerbsNic};
 
