@@ -22,7 +22,7 @@ use crate::memory::id::{Id, Ids};
 use crate::memory::region::Memory;
 use crate::sync::lock;
 use crate::sys::os::event::EventFd;
-use crate::sys::os::fork;
+use crate::sys::os::fork::{self, CloseOnFork};
 use crate::topology::allowed_cores;
 
 /// Older news makes room for new.
@@ -53,12 +53,14 @@ pub(crate) struct Desk {
 
 /// Work for the control thread. A session is named by its key there.
 pub(super) enum Order {
-    Dial(TcpStream, Dial),
+    Dial(CloseOnFork<TcpStream>, Dial),
     Myself(Reply),
     /// The sender is dropped when it is done.
     Close(Id, Sender<()>),
     Withdraw(Id),
     KeysRenewed,
+    /// This NIC works again.
+    Reopened(usize),
     Built {
         session: u64,
         rail: u32,

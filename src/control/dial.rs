@@ -11,11 +11,12 @@ use super::desk::{Desk, Dial, Order, Refused};
 use super::greeting::Trouble;
 use super::later;
 use super::listen::resolve;
+use super::socket::connect_tcp;
 use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::id::Id;
-use crate::sys::os::affinity;
-use crate::sys::os::is_out_of_descriptors;
+use crate::sys::os::fork::CloseOnFork;
+use crate::sys::os::{affinity, is_out_of_descriptors};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -41,7 +42,7 @@ impl Desk {
             for (index, target) in addresses.iter().enumerate() {
                 let share = left() / (addresses.len() - index) as u32;
                 let patience = share.clamp(Duration::from_millis(1), LONGEST_TRY);
-                let refused = match TcpStream::connect_timeout(target, patience) {
+                let refused = match connect_tcp(*target, patience) {
                     // With nobody listening, the kernel may pick the port itself as the source.
                     Ok(socket) if socket.local_addr().ok() == socket.peer_addr().ok() => continue,
                     Ok(socket) => match self.shake_hands(socket, address, *target, deadline) {
@@ -115,7 +116,7 @@ impl Desk {
     /// `None` if the time runs out.
     fn shake_hands(
         &self,
-        socket: TcpStream,
+        socket: CloseOnFork<TcpStream>,
         name: &str,
         address: SocketAddr,
         deadline: Instant,

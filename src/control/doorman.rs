@@ -91,14 +91,10 @@ impl Control {
         }
     }
 
-    pub(super) fn dial(&mut self, socket: TcpStream, dial: Dial) {
+    pub(super) fn dial(&mut self, socket: CloseOnFork<TcpStream>, dial: Dial) {
         let (reply, errand) = (dial.reply.clone(), Errand::Dial(dial));
-        let socket = CloseOnFork::new(socket);
-        let set_up = socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true));
         let (trust, deadline) = (self.gate.trust, self.handshake_deadline());
-        let started = set_up
-            .map_err(|error| Error::os("set up a socket", error))
-            .and_then(|()| Greeting::dial(Socket::Tcp(socket), trust, Purpose::Control, deadline))
+        let started = Greeting::dial(Socket::Tcp(socket), trust, Purpose::Control, deadline)
             .and_then(|greeting| self.watch(greeting, errand));
         if let Err(error) = started {
             let _ = reply.send(Err(error.into()));

@@ -32,7 +32,7 @@ mod trial;
 use std::time::{Duration, Instant};
 
 pub(crate) use desk::{Desk, Hold, Lendable, News};
-pub(crate) use nic::OpenNic;
+pub(crate) use nic::{OpenNic, Opener};
 pub(crate) use thread::{Control, ControlThread, Homes};
 
 /// A time that is beyond any process's life stands for those that overflow.

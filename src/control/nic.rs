@@ -1,45 +1,113 @@
-//! An open NIC, as every cold thread sees it.
+//! An open NIC, as every cold thread sees it, and opening it again after a fatal event.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::chores::Chores;
+use super::desk::{Desk, Order};
 use super::message::NicCard;
 use crate::config::{Settings, parse_cores};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sync::lock;
 use crate::sys::verbs::provider::Device;
 use crate::topology::{NicChoice, allowed_cores};
-use crate::transport::verbs::VerbsNic;
+use crate::transport::verbs::{Endpoint, VerbsNic};
 
 /// How many links of one NIC are built at a time. An unreachable peer takes a worker for seconds.
 const BUILDERS: usize = 16;
 
+/// Between tries at opening a NIC that has failed, doubling from the first.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Opens a device by its name.
+pub(crate) type Opener = Arc<dyn Fn(&str) -> Result<Arc<dyn Device>> + Send + Sync>;
+
 pub(crate) struct OpenNic {
-    pub verbs: Arc<VerbsNic>,
     pub choice: NicChoice,
     /// The allowed cores on its NUMA node.
     pub cores: Vec<usize>,
-    device: Arc<dyn Device>,
+    open: Opener,
+    current: Mutex<Current>,
     /// They run on the NIC's NUMA node, so that the memory and queues of its links come from there.
     pub(super) builders: Arc<Chores>,
 }
 
+struct Current {
+    verbs: Arc<VerbsNic>,
+    /// From a fatal event until all memory is registered again, and peers have been told.
+    has_failed: bool,
+}
+
 impl OpenNic {
-    pub fn new(device: Arc<dyn Device>, choice: NicChoice, settings: &Settings) -> Result<Self> {
-        let verbs = VerbsNic::on(device.clone(), choice.port, &settings.verbs)?;
+    pub fn new(open: Opener, choice: NicChoice, settings: &Settings) -> Result<Self> {
         let cores = cores_near(&choice.name);
-        verbs.stop_links_in_background(cores.clone())?;
+        let verbs = open_port(&open, &choice, settings, &cores)?;
         let builders = Chores::new("spinlane-link", BUILDERS, cores.clone());
-        Ok(Self { verbs, choice, cores, device, builders })
+        let current = Mutex::new(Current { verbs, has_failed: false });
+        Ok(Self { choice, cores, open, current, builders })
+    }
+
+    /// The device as it was last opened.
+    pub fn verbs(&self) -> Arc<VerbsNic> {
+        lock(&self.current).verbs.clone()
+    }
+
+    pub(super) fn endpoint(&self) -> Result<Endpoint> {
+        let current = lock(&self.current);
+        if current.has_failed {
+            let action = format_args!("make a link on {}", self.choice.name);
+            return Err(Error::new(ErrorKind::Verbs, action, "it has failed, and is not back yet"));
+        }
+        let verbs = current.verbs.clone();
+        drop(current);
+        verbs.endpoint()
+    }
+
+    /// Returns what it was before.
+    pub(super) fn set_failed(&self, has_failed: bool) -> bool {
+        std::mem::replace(&mut lock(&self.current).has_failed, has_failed)
     }
 
     /// With the port's address as it is now.
-    pub(super) fn card(&self, settings: &Settings) -> NicCard {
-        let gid = self.device.port(self.choice.port).ok().and_then(|port| {
-            let index = settings.verbs.gid_index.or(port.chosen_gid)?;
-            port.gids.iter().find(|gid| gid.index == index).map(|gid| gid.value)
-        });
-        NicCard { name: self.choice.name.clone(), group: self.choice.group.clone(), gid }
+    pub(super) fn card(&self) -> NicCard {
+        let NicChoice { name, group, .. } = self.choice.clone();
+        NicCard { name, group, gid: self.verbs().gid() }
     }
+}
+
+impl Desk {
+    /// Opens a NIC that has failed as soon as that works, and registers all memory on it again.
+    /// It blocks until then, or until the engine shuts down.
+    pub(super) fn reopen(&self, index: usize) {
+        let (nic, mut pause) = (&self.nics[index], FIRST_PAUSE);
+        let verbs = loop {
+            self.pause(pause);
+            pause = (pause * 2).min(LONGEST_PAUSE);
+            if self.check("reopen a NIC").is_err() {
+                return;
+            }
+            match open_port(&nic.open, &nic.choice, &self.hub.settings, &nic.cores) {
+                Ok(verbs) => break verbs,
+                Err(error) => tracing::debug!(%error, "a NIC that has failed is not back yet"),
+            }
+        };
+        let old = nic.verbs();
+        old.note_replaced();
+        self.renew_keys(index, || lock(&nic.current).verbs = verbs);
+        self.order(Order::Reopened(index));
+    }
+}
+
+fn open_port(
+    open: &Opener,
+    choice: &NicChoice,
+    settings: &Settings,
+    cores: &[usize],
+) -> Result<Arc<VerbsNic>> {
+    let verbs = VerbsNic::on(open(&choice.name)?, choice.port, &settings.verbs)?;
+    verbs.stop_links_in_background(cores.to_vec())?;
+    Ok(verbs)
 }
 
 /// The allowed cores on a device's node, or all of them if that leaves none.

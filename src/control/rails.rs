@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use super::channel::Channel;
 use super::desk::{Desk, News, Order};
 use super::message::{Blame, Message, NicCard, Pair, Profile, RailMessage};
+use super::nic::OpenNic;
 use super::pairing::{Pairing, Usage};
 use super::probe::probe;
 use crate::driver::MAX_RAILS;
@@ -244,24 +245,23 @@ impl Rails {
 
     fn attempt(&mut self, pair: Pair) {
         self.last_rail += 1;
-        let nic = self.desk.nics[self.nics(pair).0].verbs.clone();
-        self.build(self.last_rail, pair, move || Ok(Built::Endpoint(Box::new(nic.endpoint()?))));
+        self.build(self.last_rail, pair, |nic| Ok(Built::Endpoint(Box::new(nic.endpoint()?))));
     }
 
     fn build(
         &mut self,
         rail: u32,
         pair: Pair,
-        step: impl FnOnce() -> Result<Built> + Send + 'static,
+        step: impl FnOnce(&OpenNic) -> Result<Built> + Send + 'static,
     ) {
         self.rails.insert(
             rail,
             Rail { pair, is_carrier: false, state: State::WithBuilder, chosen_at: None },
         );
         self.steps += 1;
-        let (desk, session) = (self.desk.clone(), self.session);
-        self.desk.nics[self.nics(pair).0].builders.add(move || {
-            let outcome = desk.check("make a link").and_then(|()| step());
+        let (desk, session, nic) = (self.desk.clone(), self.session, self.nics(pair).0);
+        self.desk.nics[nic].builders.add(move || {
+            let outcome = desk.check("make a link").and_then(|()| step(&desk.nics[nic]));
             desk.order(Order::Built { session, rail, outcome });
         });
     }
@@ -384,14 +384,15 @@ impl Rails {
                 let is_sound = !self.rails.contains_key(&rail)
                     && self.rails.len() < MAX_RAILS
                     && peer < self.peer_nics.len();
-                let nic = self.desk.nics.get(own).filter(|_| is_sound).ok_or(Fault::Protocol)?;
+                if !is_sound || own >= self.desk.nics.len() {
+                    return Err(Fault::Protocol);
+                }
                 if self.steps >= 2 * MAX_RAILS {
                     let reason = "too many of its offers are still being worked on".into();
                     send(channel, RailMessage::Down { rail, reason, blame: Blame::Path });
                     return Ok(());
                 }
-                let nic = nic.verbs.clone();
-                self.build(rail, pair, move || {
+                self.build(rail, pair, move |nic| {
                     let endpoint = nic.endpoint()?;
                     let own_card = endpoint.card();
                     Ok(Built::Connected(Box::new(endpoint.connect(&card)?), own_card))
@@ -400,7 +401,7 @@ impl Rails {
             (RailMessage::Answer { rail, card }, true) => match self.rails.remove(&rail) {
                 Some(Rail { pair, state: State::Offered(endpoint), .. }) => {
                     let desk = self.desk.clone();
-                    self.build(rail, pair, move || {
+                    self.build(rail, pair, move |_| {
                         let mut link = Box::new(endpoint.connect(&card)?);
                         probe(&desk, &mut link).map(|()| Built::Probed(link))
                     });

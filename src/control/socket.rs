@@ -5,6 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use socket2::{Domain, SockAddr, SockRef, Type};
 
@@ -101,6 +102,15 @@ pub(super) fn open<T: AsFd + From<OwnedFd>>(domain: Domain) -> io::Result<CloseO
     CloseOnFork::open(|| {
         Ok(OwnedFd::from(socket2::Socket::new(domain, Type::STREAM.nonblocking(), None)?).into())
     })
+}
+
+/// Waits for the connection. Not for the control thread.
+pub(super) fn connect_tcp(to: SocketAddr, timeout: Duration) -> io::Result<CloseOnFork<TcpStream>> {
+    let socket = open::<TcpStream>(Domain::for_address(to))?;
+    SockRef::from(&socket).connect_timeout(&to.into(), timeout)?;
+    socket.set_nonblocking(true)?;
+    socket.set_nodelay(true)?;
+    Ok(socket)
 }
 
 /// A name in the abstract namespace, which needs no file and goes with its process.

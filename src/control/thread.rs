@@ -11,6 +11,7 @@ use super::doorman::Errand;
 use super::greeting::{Greeting, random_bytes};
 use super::listen::Listeners;
 use super::message::Profile;
+use super::nic::OpenNic;
 use super::peers::Known;
 use super::session::{Session, Stage};
 use crate::driver::party::Terms;
@@ -105,14 +106,14 @@ impl Control {
             epoll.add(fd, LISTENERS_KEY, false)?;
         }
         for (index, nic) in desk.nics.iter().enumerate() {
-            epoll.add(nic.verbs.event_fd(), NIC_KEYS - index as u64, false)?;
+            epoll.add(nic.verbs().event_fd(), NIC_KEYS - index as u64, false)?;
         }
         let profile = Profile {
             instance: random_bytes()?,
             host: host_id(),
             door: gate.door,
             transports: settings.transports.clone(),
-            nics: desk.nics.iter().map(|nic| nic.card(settings)).collect(),
+            nics: desk.nics.iter().map(OpenNic::card).collect(),
             no_nic,
             links_per_pair: settings.verbs.qps,
             bulk_slot_bytes: settings.verbs.bulk_slot_bytes,
@@ -233,6 +234,17 @@ impl Control {
                     }
                 }
             }
+            Order::Reopened(index) => {
+                let nic = &self.desk.nics[index];
+                nic.set_failed(false);
+                if let Err(error) =
+                    self.epoll.add(nic.verbs().event_fd(), NIC_KEYS - index as u64, false)
+                {
+                    tracing::warn!(nic = nic.choice.name, %error, "a NIC's events go unheard");
+                }
+                tracing::info!(nic = nic.choice.name, "the NIC is open again");
+                self.spread_nic_event(index, NicEvent::PortUp);
+            }
             Order::Built { session, rail, outcome } => self.with_session(session, |session| {
                 if let Some((rails, channel)) = session.rails() {
                     rails.built(channel, rail, outcome);
@@ -262,22 +274,32 @@ impl Control {
 
     fn take_nic_events(&mut self, index: usize) {
         let desk = self.desk.clone();
-        let nic = &desk.nics[index];
-        for event in nic.verbs.events() {
+        let (nic, verbs) = (&desk.nics[index], desk.nics[index].verbs());
+        for event in verbs.events() {
             tracing::info!(nic = nic.choice.name, ?event, "the NIC reports an event");
-            match event {
-                NicEvent::PortUp | NicEvent::AddressChanged => {
-                    self.profile.nics[index] = nic.card(&desk.hub.settings);
+            if event == NicEvent::DeviceFatal && !nic.set_failed(true) {
+                tracing::warn!(nic = nic.choice.name, "the NIC has failed, and will be reopened");
+                self.epoll.remove(verbs.event_fd());
+                let desk = desk.clone();
+                nic.builders.add(move || desk.reopen(index));
+            }
+            self.spread_nic_event(index, event);
+        }
+    }
+
+    fn spread_nic_event(&mut self, index: usize, event: NicEvent) {
+        match event {
+            NicEvent::PortUp | NicEvent::AddressChanged => {
+                self.profile.nics[index] = self.desk.nics[index].card();
+            }
+            _ => self.desk.hub.mailboxes.iter().for_each(|mailbox| mailbox.wake()),
+        }
+        for key in self.sessions.keys().copied().collect::<Vec<_>>() {
+            self.with_session(key, |session| {
+                if let Some((rails, channel)) = session.rails() {
+                    rails.nic_event(channel, index, event);
                 }
-                _ => desk.hub.mailboxes.iter().for_each(|mailbox| mailbox.wake()),
-            }
-            for key in self.sessions.keys().copied().collect::<Vec<_>>() {
-                self.with_session(key, |session| {
-                    if let Some((rails, channel)) = session.rails() {
-                        rails.nic_event(channel, index, event);
-                    }
-                });
-            }
+            });
         }
     }
 }

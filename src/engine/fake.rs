@@ -1,5 +1,7 @@
 //! Engines on fake NICs, for tests and benches. It runs on the caller's thread.
 
+use std::sync::Arc;
+
 use super::Engine;
 use crate::config::{Builder, Transport};
 use crate::error::Result;
@@ -17,7 +19,8 @@ pub(super) fn start(builder: Builder, fabric: &FakeFabric, nics: &[&str]) -> Res
         NicChoice { name, port: 1, group, poller: 0, named: true }
     };
     layout.nics = nics.iter().map(choice).collect();
-    Engine::start(settings, layout, |name| fabric.device(name))
+    let fabric = fabric.clone();
+    Engine::start(settings, layout, Arc::new(move |name| fabric.device(name)))
 }
 
 /// Two engines that can connect only over verbs, through NICs on which a read or a write

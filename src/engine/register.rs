@@ -183,7 +183,7 @@ pub(super) fn with_released<T>(desk: &Desk, attempt: impl Fn() -> Result<T>) -> 
 /// The memory is as [`enrol`] needs it while the registration lives.
 unsafe fn on_nic(nic: &OpenNic, source: Source<'_>, role: Role) -> Result<Registration> {
     // SAFETY: The caller vouches for the memory.
-    unsafe { nic.verbs.register(source, role != Role::ReadOnlyRegion, role != Role::Pool) }
+    unsafe { nic.verbs().register(source, role != Role::ReadOnlyRegion, role != Role::Pool) }
 }
 
 /// Registers GPU memory by its dma-buf, else by nvidia-peermem.

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::Engine;
 use crate::config::{Builder, Settings, Transport};
-use crate::control::{Control, ControlThread, Desk, Homes, OpenNic};
+use crate::control::{Control, ControlThread, Desk, Homes, OpenNic, Opener};
 
 use crate::error::Result;
 use crate::poller::Pollers;
-use crate::sys::verbs::{self, provider::Device};
+use crate::sys::verbs;
 use crate::topology::{self, Layout};
 
 /// How long shutdown waits for owners to be dropped, and for links that are still being built.
@@ -26,7 +26,7 @@ impl Builder {
     pub fn start(self) -> Result<Engine> {
         let settings = self.settings()?;
         let layout = topology::layout(&settings)?;
-        Engine::start(settings, layout, verbs::open)
+        Engine::start(settings, layout, Arc::new(verbs::open))
     }
 }
 
@@ -38,11 +38,7 @@ pub(super) struct Running {
 }
 
 impl Engine {
-    pub(super) fn start(
-        settings: Settings,
-        layout: Layout,
-        open: impl Fn(&str) -> Result<Arc<dyn Device>>,
-    ) -> Result<Self> {
+    pub(super) fn start(settings: Settings, layout: Layout, open: Opener) -> Result<Self> {
         let (nics, no_nic) = open_nics(&settings, &layout, open)?;
         let pollers = Pollers::start(settings, nics.len(), &layout.pollers)?;
         let homes = Homes { shm: layout.shm_poller, tcp: layout.tcp_poller };
@@ -65,14 +61,10 @@ impl Engine {
 }
 
 /// Also says why there is none, if so. A NIC that a selector merely picked may be left out.
-fn open_nics(
-    settings: &Settings,
-    layout: &Layout,
-    open: impl Fn(&str) -> Result<Arc<dyn Device>>,
-) -> Result<(Vec<OpenNic>, String)> {
+fn open_nics(settings: &Settings, layout: &Layout, open: Opener) -> Result<(Vec<OpenNic>, String)> {
     let (mut nics, mut failure) = (Vec::new(), None);
     for choice in &layout.nics {
-        match open(&choice.name).and_then(|device| OpenNic::new(device, choice.clone(), settings)) {
+        match OpenNic::new(open.clone(), choice.clone(), settings) {
             Ok(nic) => nics.push(nic),
             Err(error) if choice.named => return Err(error),
             Err(error) => {

@@ -103,6 +103,32 @@ fn the_default_grace_outlasts_a_resend_on_each_leg_of_a_revocation() {
     assert!(grace > 4 * resend);
 }
 
+#[test]
+fn a_nic_is_reopened_after_a_fatal_event_and_old_regions_and_descriptors_use_it() {
+    let fabric = crossed();
+    let client = fabric.start(verbs(builder()), &["a0"]);
+    let server = fabric.start(verbs(listening()), &["b1"]);
+    let (ours, theirs) = join(&client, &server);
+    let [near, far] = [&client, &server].map(|engine| engine.adopt(vec![0; 4096]).unwrap());
+    let grant = theirs.grant(&far, Rights::WRITE).unwrap();
+    let (remote, mut port) = (ours.import(grant.descriptor()).unwrap(), client.port(1).unwrap());
+    for (round, (engine, nic)) in (1..).zip([(&client, "a0"), (&server, "b1")].repeat(2)) {
+        near.write(0, &[round; 4096]).unwrap();
+        fabric.fake.kill(nic);
+        let token = port.submit(Write::new(&near, &remote)).unwrap();
+        assert!(port.wait(token, Duration::from_millis(100)).unwrap().is_none());
+        fabric.fake.revive(nic);
+        port.wait(token, LONG).unwrap().unwrap().result.unwrap();
+        let mut landed = [0; 4096];
+        far.read(0, &mut landed).unwrap();
+        assert_eq!(landed, [round; 4096]);
+        await_link(engine, nic, false);
+        assert_eq!(run(&mut port, Write::new(&near, &remote)).unwrap(), Some(Path::Rdma));
+        eventually("the old device is closed", || fabric.fake.live().devices == 2);
+    }
+    assert_eq!((grant.revoke(LONG), fabric.fake.take_violations()), (Ok(()), vec![]));
+}
+
 /// Two engines whose NICs have no link, so that they are on TCP until `a0` is healed.
 fn on_tcp_for_now(fabric: &Fabric, server: Builder) -> ([Engine; 2], [Peer; 2]) {
     let client = fabric.start(builder(), &["a0"]);

@@ -381,7 +381,8 @@ impl Link for VerbsLink {
             self.reap();
         }
         let alarm = &self.hardware.alarm;
-        let is_quiet = alarm.stop().is_quiet(self.drain == Drain::Markers(0));
+        let is_quiet = alarm.stop().is_quiet(self.drain == Drain::Markers(0))
+            || (alarm.stop().is_refused() && alarm.nic.is_replaced());
         if is_quiet {
             alarm.wish(Wish::Nothing);
         }

@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 use std::io;
+use std::net::Ipv6Addr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::alarm::Alarms;
 use super::{Endpoint, Source};
@@ -23,6 +25,8 @@ pub(crate) struct VerbsNic {
     name: String,
     is_soft_roce: bool,
     pub(super) alarms: Arc<Alarms>,
+    /// Relaxed: a flag alone.
+    is_replaced: AtomicBool,
 }
 
 /// What happened to a NIC.
@@ -32,7 +36,7 @@ pub(crate) enum NicEvent {
     PortDown,
     /// The port's LID, GID table or partition table changed. New endpoints follow it.
     AddressChanged,
-    /// The device is gone for good. Every link's next `poll` fails; wake their pollers.
+    /// The device works no more until it is opened again. Every link's next `poll` fails; wake their pollers.
     DeviceFatal,
     /// The queues of some link failed. Its next `poll` fails; wake its poller.
     LinkFatal,
@@ -55,12 +59,38 @@ impl VerbsNic {
         let (name, limits, settings) = (info.name, info.limits, settings.clone());
         let (is_soft_roce, alarms) =
             (info.vendor_id == NicInfo::SOFT_ROCE_VENDOR_ID, Arc::default());
-        Ok(Arc::new(Self { device, port, limits, settings, name, is_soft_roce, alarms }))
+        Ok(Arc::new(Self {
+            device,
+            port,
+            limits,
+            settings,
+            name,
+            is_soft_roce,
+            alarms,
+            is_replaced: AtomicBool::new(false),
+        }))
     }
 
     /// From now on a thread on these cores stops the queue pairs of links that are shut.
     pub fn stop_links_in_background(&self, cores: Vec<usize>) -> Result<()> {
         self.alarms.start_thread(cores)
+    }
+
+    /// After a fatal event, the device has been opened again and takes commands there. If it
+    /// still refuses ours it has been reset, and so runs none of our queue pairs.
+    pub fn note_replaced(&self) {
+        self.is_replaced.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_replaced(&self) -> bool {
+        self.is_replaced.load(Ordering::Relaxed)
+    }
+
+    /// The address that a new link would have.
+    pub fn gid(&self) -> Option<Ipv6Addr> {
+        let port = self.device.port(self.port).ok()?;
+        let index = self.settings.gid_index.or(port.chosen_gid)?;
+        port.gids.iter().find(|gid| gid.index == index).map(|gid| gid.value)
     }
 
     /// The device's name.

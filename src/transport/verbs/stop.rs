@@ -53,6 +53,11 @@ impl Stop {
         state == RESET || (state == STOPPED && are_markers_back)
     }
 
+    /// Whether the device would not even reset them.
+    pub fn is_refused(&self) -> bool {
+        self.state() == REFUSED
+    }
+
     fn state(&self) -> u8 {
         // Acquire, with `work`: the commands have ended.
         self.state.load(Ordering::Acquire)
