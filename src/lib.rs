@@ -53,6 +53,8 @@ pub use engine::{Connecting, Engine, PeerEvent};
 pub use error::{Error, ErrorKind, Fault, Rejection, Result};
 pub use local::LocalCopy;
 pub use memory::{Buf, Pages, Place, Plan, Pool, Region, Rights, Slice};
+#[doc(hidden)]
+pub use op::PutBack;
 pub use op::{
     Atomic, LocalMemory, Message, Operation, Read, Receive, Revoke, Scatter, Signal, SignalWait,
     Write,

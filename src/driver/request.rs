@@ -298,6 +298,11 @@ pub(crate) enum Work {
     Nothing,
     Send(Extent),
     Receive(Intake),
+    /// A whole message, or else the memory of the receive that is to give its message up.
+    PutBack {
+        from: Extent,
+        is_whole: bool,
+    },
     Transfer(Transfer),
     Signal(u32),
     Atomic(Update),

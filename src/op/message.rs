@@ -4,9 +4,9 @@ use super::sealed::Submit;
 use super::{LocalMemory, Operation, Options, Source, options};
 use crate::driver::request::{Extent, Gate, Intake, Work};
 use crate::error::Rejection;
-use crate::memory::Place;
 use crate::memory::id::Id;
 use crate::memory::region::Memory;
+use crate::memory::{Place, Slice};
 use crate::peer::Peer;
 use crate::port::{Port, Rejected, Token};
 use crate::reduce::{Element, Reduce};
@@ -203,5 +203,50 @@ impl Submit for Receive<'_> {
         let work = Work::Receive(Intake { into, reduce, contested, keeps_place });
         // SAFETY: The slot holds the memory.
         Ok(unsafe { port.dispatch(slot, target, work, Gate::Open, &options) })
+    }
+}
+
+/// Makes a message that a plain [`Receive`] into host memory has taken the peer's next one again.
+/// It is for the Python package, and not part of the API.
+///
+/// It holds the memory, and so completes once another receive has taken the message. A peer has one
+/// such message at a time: a second is dropped, with [`Fault::Abandoned`](crate::Fault::Abandoned).
+#[derive(Debug)]
+#[must_use = "an operation does nothing until it is submitted"]
+pub struct PutBack<'a> {
+    peer: &'a Peer,
+    from: Slice<'a>,
+    is_whole: bool,
+}
+
+impl<'a> PutBack<'a> {
+    /// A message whose receive has completed.
+    pub fn whole(peer: &'a Peer, message: Slice<'a>) -> Self {
+        Self { peer, from: message, is_whole: true }
+    }
+
+    /// The message that a receive has begun to take into this memory, which cancels that
+    /// receive. With no such receive it does nothing.
+    pub fn begun(peer: &'a Peer, into: Slice<'a>) -> Self {
+        Self { peer, from: into, is_whole: false }
+    }
+}
+
+impl Operation for PutBack<'_> {}
+
+impl Submit for PutBack<'_> {
+    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
+        let (party, local) = (&self.peer.party, LocalMemory::from(self.from));
+        port.check(party.engine, 1)?;
+        let (memory, offset, len) = local.check(party.engine, false)?;
+        let from = extent(memory, offset, len)?;
+        if from.start.place != Place::Host {
+            return Err(Rejection::NeedsHostMemory.into());
+        }
+        let (slot, work) = (port.claim(0), Work::PutBack { from, is_whole: self.is_whole });
+        port.slot(slot).hold(local);
+        let target = (party.home, party.id);
+        // SAFETY: The slot holds the memory, and the session reads only inside it.
+        Ok(unsafe { port.dispatch(slot, target, work, Gate::Open, &Options::default()) })
     }
 }

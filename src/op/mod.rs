@@ -10,7 +10,7 @@ mod transfer;
 
 use std::time::Duration;
 
-pub use message::{Message, Receive};
+pub use message::{Message, PutBack, Receive};
 pub use small::{Atomic, Revoke, Signal, SignalWait};
 pub use transfer::{Read, Scatter, Write};
 

@@ -5,6 +5,7 @@
 //! next call takes it up. Any other kind of receive first has the message put back.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -12,11 +13,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::lock;
-use super::patience::{Patience, Seconds};
+use super::patience::{Patience, Seconds, blocking};
 use super::ports::Flight;
 use super::region::make;
 use super::runtime::Runtime;
-use crate::{Fault, Peer, PeerId, Place, Receive, Region};
+use crate::{Fault, Peer, Place, PutBack, Receive, Region};
 
 /// A longer message gets memory of its own.
 const SCRATCH_BYTES: u64 = 16 << 10;
@@ -32,6 +33,8 @@ const ANSWER_PATIENCE: Seconds = Seconds(Duration::from_millis(20));
 struct Pending {
     into: Region,
     flight: Arc<Flight>,
+    /// The engine may keep a message that was put back in its memory.
+    is_lent: AtomicBool,
 }
 
 #[derive(Default)]
@@ -62,7 +65,10 @@ impl Inbox {
         let is_it = |known: &mut Arc<Pending>| Arc::ptr_eq(known, pending);
         let removed = lock(&self.lines).get_mut(peer).and_then(|line| line.pending.take_if(is_it));
         let mut spares = lock(&self.spares);
-        if removed.is_some() && pending.into.len() == SCRATCH_BYTES && spares.len() < MAX_SPARES {
+        // Relaxed: see `put_one_back`.
+        let is_scratch =
+            pending.into.len() == SCRATCH_BYTES && !pending.is_lent.load(Ordering::Relaxed);
+        if removed.is_some() && is_scratch && spares.len() < MAX_SPARES {
             spares.push(pending.into.clone());
         }
         removed.is_some()
@@ -98,7 +104,12 @@ impl Call<'_> {
             let receive =
                 Receive::new(into.slice(..into.len().min(self.max_bytes))).from(self.peer);
             let flight = port.submit(None, |port| port.submit(receive))?;
-            return Ok((line.pending.insert(Arc::new(Pending { into, flight })).clone(), true));
+            return Ok((
+                line.pending
+                    .insert(Arc::new(Pending { into, flight, is_lent: false.into() }))
+                    .clone(),
+                true,
+            ));
         }
         drop(lines);
         self.pending(len, patience)
@@ -179,6 +190,52 @@ pub fn next_message<'py>(
 
 /// Before another kind of receive, from this peer or from any: puts back what calls have left.
 pub fn put_back(py: Python<'_>, runtime: &Arc<Runtime>, peer: Option<&Peer>) -> PyResult<()> {
-    let _ = (py, runtime, peer, None::<PeerId>);
+    let left_by = |(peer, line): (&Peer, &Line)| {
+        Some((peer.clone(), line.pending.clone().filter(|_| line.callers == 0)?))
+    };
+    let lines = lock(&runtime.inbox.lines);
+    let left: Vec<_> = match peer {
+        Some(peer) => lines.get_key_value(peer).and_then(left_by).into_iter().collect(),
+        None => lines.iter().filter_map(left_by).collect(),
+    };
+    drop(lines);
+    for (peer, pending) in left {
+        blocking(py, None, |patience| put_one_back(runtime, &peer, &pending, patience))?;
+    }
+    Ok(())
+}
+
+fn put_one_back(
+    runtime: &Runtime,
+    peer: &Peer,
+    pending: &Arc<Pending>,
+    patience: &mut Patience,
+) -> PyResult<()> {
+    let (port, start, Pending { into, flight, is_lent }) =
+        (runtime.port()?, Instant::now(), &**pending);
+    let submit = |operation: PutBack<'_>| port.submit(None, |port| port.submit(operation));
+    // Relaxed: the receive's completion comes after it.
+    is_lent.store(true, Ordering::Relaxed);
+    // The receive has been cancelled, but may meet a message until its poller has heard of that.
+    let mut asked: Option<Arc<Flight>> = None;
+    let outcome = patience.until("the poller", |slice| {
+        if flight.poll().is_none() && asked.as_ref().is_none_or(|asked| asked.poll().is_some()) {
+            match submit(PutBack::begun(peer, into.into())) {
+                Ok(again) => asked = Some(again),
+                Err(rejected) => return Some(Err(rejected)),
+            }
+        }
+        flight.rest(start, slice).map(Ok)
+    })??;
+    let mut lines = lock(&runtime.inbox.lines);
+    let is_it = |line: &&mut Line| line.pending.as_ref().is_some_and(|it| Arc::ptr_eq(it, pending));
+    let Some(line) = lines.get_mut(peer).filter(is_it) else { return Ok(()) };
+    if let Ok(success) = outcome {
+        submit(PutBack::whole(peer, into.slice(..success.value)))?;
+    }
+    line.pending = None;
+    if line.callers == 0 {
+        lines.remove(peer);
+    }
     Ok(())
 }

@@ -32,10 +32,13 @@ pub fn receive(
     options: Options,
 ) -> PyResult<Token> {
     runtime.engine()?;
+    // Following a stream unasked must not change which message a receive gets.
+    let keeps_place = options.after.is_none() || peer.is_none();
     let options = options.follow(py, into.follows(), Brings::Nothing)?;
     inbox::put_back(py, runtime, peer)?;
     let flight = into.submit(runtime, |port, into| {
         let receive = peer.into_iter().fold(Receive::new(into), Receive::from);
+        let receive = if keeps_place { receive.keep_place() } else { receive };
         let receive = how.into_iter().fold(receive, |it, (how, element)| it.reduce(how, element));
         port.submit(with_options!(receive, options))
     })?;

@@ -172,6 +172,7 @@ impl Session {
         op.stamp = cx.now;
         match (&op.request.work, self.refusal) {
             (Work::Transfer(_), _) => self.start_transfer(cx, id),
+            (&Work::PutBack { from, is_whole }, _) => self.put_back(cx, id, from, is_whole),
             (_, Some(fault)) => self.fail(cx, id, fault),
             (Work::Send(_), _) => self.sending.queue.push(&mut cx.ops, id),
             _ => self.notes.queue.push(&mut cx.ops, id),
@@ -182,6 +183,7 @@ impl Session {
     pub fn abort(&mut self, cx: &mut Context, id: OpId, fault: Fault) {
         let op = &cx.ops[id];
         match (op.state, op.request.work) {
+            (_, Work::PutBack { .. }) => return self.drop_returned(cx, fault),
             (State::Receive, _) => self.receiving.posted.remove(&mut cx.ops, id),
             (State::Send, _) => self.withdraw_message(cx, id),
             (State::Note, _) => self.notes.queue.remove(&mut cx.ops, id),

@@ -36,6 +36,8 @@ pub(super) struct Receiving {
     begin_at: Option<usize>,
     /// The receive that is taking a message. Without one, chunks are dropped.
     landing: Option<Landing>,
+    /// It comes before the inbox.
+    returned: Option<Returned>,
     is_in_backlog: bool,
     /// The peer's `has_message`.
     shows_message: bool,
@@ -53,6 +55,17 @@ struct Landing {
     staged: Option<(Stage, usize)>,
 }
 
+/// A message that has been put back, or the start of one whose rest is still to come.
+struct Returned {
+    /// The operation that keeps the bytes alive. It waits as a receive does, with no deadline.
+    id: OpId,
+    from: Extent,
+    len: u64,
+    /// How many of the bytes have landed again, once the message has met a receive.
+    given: Option<u64>,
+    is_abandoned: bool,
+}
+
 impl Receiving {
     pub fn new(inbox_bytes: u32) -> Self {
         let inbox_bytes = inbox_bytes as usize;
@@ -65,6 +78,7 @@ impl Receiving {
             expected: 0,
             begin_at: None,
             landing: None,
+            returned: None,
             is_in_backlog: false,
             shows_message: false,
             batch: 0,
@@ -73,7 +87,7 @@ impl Receiving {
 
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        !self.inbox.is_empty()
+        !self.inbox.is_empty() || self.returned.is_some()
     }
 
     #[inline]
@@ -93,7 +107,7 @@ impl Receiving {
     /// Whether the next frame must start a message, and no earlier message is still here.
     #[inline(always)]
     pub fn is_between_messages(&self) -> bool {
-        self.expected == 0 && self.landing.is_none() && self.inbox.is_empty()
+        self.expected == 0 && self.landing.is_none() && !self.has_backlog()
     }
 
     #[inline(always)]
@@ -109,8 +123,11 @@ impl Receiving {
 
     /// Makes sure that no receive meets the message that will never be whole.
     fn skip_unfinished(&mut self) {
-        if let Some(at) = self.begin_at.take().filter(|_| self.expected > 0) {
-            self.inbox.replace(at, Frame::Abandon);
+        match (self.begin_at.take(), &mut self.returned) {
+            _ if self.expected == 0 => {}
+            (Some(at), _) => self.inbox.replace(at, Frame::Abandon),
+            (None, Some(returned)) => returned.is_abandoned |= returned.from.len < returned.len,
+            (None, None) => {}
         }
     }
 }
@@ -178,7 +195,7 @@ impl Session {
             }
             _ => return Err(Broken),
         };
-        if !(self.receiving.inbox.is_empty() && self.deliver(cx, frame, payload)) {
+        if self.receiving.has_backlog() || !self.deliver(cx, frame, payload) {
             // SAFETY: The payload lies in an arrived slot.
             let at = unsafe { self.receiving.inbox.push(frame, payload) };
             if matches!(frame, Frame::Begin(_)) {
@@ -197,6 +214,13 @@ impl Session {
     pub(super) fn drain_inbox(&mut self, cx: &mut Context) -> usize {
         let (mut frames, mut bytes) = (0, 0);
         while bytes < PASS_BYTES as usize
+            && self.is_returned_next()
+            && let Some(len) = self.deliver_returned(cx)
+        {
+            (frames, bytes) = (frames + 1, bytes + len);
+        }
+        while bytes < PASS_BYTES as usize
+            && !self.is_returned_next()
             && let Some((frame, payload, at)) = self.receiving.inbox.peek()
             && self.deliver(cx, frame, payload)
         {
@@ -244,9 +268,80 @@ impl Session {
     /// Discards a lost peer's messages.
     pub fn forget_messages(&mut self, cx: &mut Context) {
         if self.end.is_some() {
+            self.drop_returned(cx, self.refusal.unwrap_or(Fault::PeerClosed));
             self.receiving.inbox.clear();
             self.drain_inbox(cx);
         }
+    }
+
+    /// Makes a message the next one again. It is whole in `from`, or is landing there.
+    pub(super) fn put_back(&mut self, cx: &mut Context, id: OpId, from: Extent, is_whole: bool) {
+        let state = &mut self.receiving;
+        let is_there = |landing: &mut Landing| {
+            landing.intake.into.start == from.start && landing.landed <= from.len
+        };
+        let landing = state.landing.take_if(|landing| !is_whole && is_there(landing));
+        let (held, len) = landing.as_ref().map_or((from.len, from.len), |it| (it.landed, it.len));
+        match &mut state.returned {
+            _ if !is_whole && landing.is_none() => self.complete(cx, id),
+            Some(earlier) if landing.is_some() && earlier.given.is_some() => {
+                earlier.given = None;
+                self.complete(cx, id);
+            }
+            Some(_) => self.fail(cx, id, Fault::Abandoned),
+            place @ None => {
+                let from = Extent { len: held, ..from };
+                *place = Some(Returned { id, from, len, given: None, is_abandoned: false });
+                cx.ops[id].state = State::Receive;
+            }
+        }
+        if let Some(landing) = landing {
+            self.fail(cx, landing.id, Fault::Cancelled);
+        }
+        self.drain_inbox(cx);
+    }
+
+    /// A message that is landing from the inbox finishes first.
+    #[inline]
+    fn is_returned_next(&self) -> bool {
+        let Receiving { returned, landing, .. } = &self.receiving;
+        returned.as_ref().is_some_and(|returned| returned.given.is_some() || landing.is_none())
+    }
+
+    /// Lands some of what was put back. Returns how much, unless it has to wait.
+    #[cold]
+    fn deliver_returned(&mut self, cx: &mut Context) -> Option<usize> {
+        let &Returned { from, len, given, is_abandoned, .. } = self.receiving.returned.as_ref()?;
+        if is_abandoned && given.is_none() {
+            self.drop_returned(cx, Fault::Abandoned);
+            return Some(0);
+        }
+        if given.is_none() {
+            let id = self.match_receive(cx, len)?;
+            self.begin_landing(cx, id, len);
+        }
+        let given = *self.receiving.returned.as_mut()?.given.get_or_insert(0);
+        let part = (from.len - given).min((MAX_FRAME_BYTES - WORD_BYTES) as u64);
+        let payload = Span { ptr: (from.start.address + given) as *mut u8, len: part as usize };
+        self.land(cx, payload).then_some(())?;
+        self.receiving.returned.as_mut()?.given = Some(given + part);
+        if let Some(Returned { id, .. }) =
+            self.receiving.returned.take_if(|_| given + part == from.len)
+        {
+            cx.ops[id].state = State::Busy;
+            self.complete(cx, id);
+        }
+        Some(part as usize)
+    }
+
+    /// Drops the message that was put back, and fails a receive that has begun to take it.
+    pub(super) fn drop_returned(&mut self, cx: &mut Context, fault: Fault) {
+        let Some(Returned { id, given, .. }) = self.receiving.returned.take() else { return };
+        if given.is_some() {
+            self.give_up_landing(cx, fault);
+        }
+        cx.ops[id].state = State::Busy;
+        self.fail(cx, id, fault);
     }
 
     /// Hands a frame to its receive. Returns `false` if it has to wait, and then nothing happened
