@@ -92,6 +92,11 @@ fn each_kind_of_operation(side: &mut Side) {
     const LEN: usize = 300_000;
     let (source, target, into) = (side.filled(LEN, 1), side.region(LEN), side.region(LEN));
     let (words, pool) = (Memory::Engine.region(&side.engine, 8), side.pool(2, 2000));
+    let halves = [1, 0].map(|half| (target.as_ptr().wrapping_add(half * LEN / 2), LEN as u64 / 2));
+    // SAFETY: The region is the owner of its bytes.
+    let swapped = unsafe { side.engine.register_segments(&halves, target.clone()) }.unwrap();
+    let _grant = side.lend(&swapped, Rights::READ | Rights::WRITE);
+    let segments = side.borrow();
     let _grants = [
         side.lend(&source, Rights::READ),
         side.lend(&target, Rights::WRITE),
@@ -132,6 +137,10 @@ fn each_kind_of_operation(side: &mut Side) {
             port.run(Write::plan(&source, &writable, plan));
             port.run(Read::plan(&readable, &into, plan));
         }
+    });
+    trial.of("segments", |Side { port, .. }| {
+        port.run(Write::plan(&source, &segments, &plans[0]));
+        port.run(Read::new(&segments, &swapped));
     });
     trial.of("the packed path", |Side { port, .. }| {
         let direct = Path::ALL.iter().copied().filter(|&path| path != Path::Packed);

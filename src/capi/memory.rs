@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use super::arguments::{Growing, array, bytes_mut, describe, give_text};
-use super::failure::{Outcome, call, invalid};
+use super::failure::{Outcome, call, failure, invalid};
 use super::handle::{get, make, spinlane_buffer, spinlane_engine, spinlane_pool, spinlane_region};
 use super::status::*;
 use crate::{Buf, Place, Region, Slice};
@@ -37,6 +37,16 @@ pub struct spinlane_memory_info {
 unsafe impl Growing for spinlane_memory_info {
     const NAME: &str = "spinlane_memory_info";
     const FIRST_BYTES: usize = 24;
+}
+
+/// One of the ranges that a region is made of.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct spinlane_segment {
+    /// A host pointer, or a CUDA device pointer.
+    pub data: *const c_void,
+    /// It may be 0.
+    pub len: u64,
 }
 
 struct Owner(spinlane_release, *mut c_void);
@@ -116,14 +126,45 @@ pub unsafe extern "C" fn spinlane_region_register(
     context: *mut c_void,
     region: Option<&mut *mut spinlane_region>,
 ) -> spinlane_status {
-    let (owner, data) = (Owner(release, context), data.cast::<u8>());
+    let segment = spinlane_segment { data, len };
+    // SAFETY: The caller vouches for the memory.
+    unsafe {
+        spinlane_region_register_segments(engine, &segment, 1, flags, release, context, region)
+    }
+}
+
+/// As `spinlane_region_register`, for `count` segments that are all host memory or all on one GPU.
+///
+/// The region's offsets are those of the segments laid end to end. The list is copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinlane_region_register_segments(
+    engine: *const spinlane_engine,
+    segments: *const spinlane_segment,
+    count: usize,
+    flags: u32,
+    release: spinlane_release,
+    context: *mut c_void,
+    region: Option<&mut *mut spinlane_region>,
+) -> spinlane_status {
+    let owner = Owner(release, context);
     make(region, || {
         let engine = get(engine)?;
-        // SAFETY: The caller keeps the memory valid until the owner is dropped.
+        if count > Region::MAX_SEGMENTS {
+            let cause = format!("a region has at most {} segments", Region::MAX_SEGMENTS);
+            return Err(failure(SPINLANE_ERR_LIMIT, cause));
+        }
+        // SAFETY: The caller vouches for the list, and keeps the memory until the owner is dropped.
         Ok(unsafe {
+            let segments = array(segments, count, "the segments")?.iter();
+            let all = segments.map(|segment| (segment.data.cast::<u8>(), segment.len));
             match flags {
-                0 => engine.register(data.cast_mut(), len, owner)?,
-                SPINLANE_REGISTER_READ_ONLY => engine.register_read_only(data, len, owner)?,
+                0 => {
+                    let all: Vec<_> = all.map(|(data, len)| (data.cast_mut(), len)).collect();
+                    engine.register_segments(&all, owner)?
+                }
+                SPINLANE_REGISTER_READ_ONLY => {
+                    engine.register_segments_read_only(&Vec::from_iter(all), owner)?
+                }
                 _ => return Err(invalid(format!("{flags:#x} is no set of SPINLANE_REGISTER_*"))),
             }
         })

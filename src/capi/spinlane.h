@@ -216,6 +216,14 @@ typedef void (*spinlane_logger)(void *context, uint32_t level, const char *text)
 // engine, on whose thread it may run.
 typedef void (*spinlane_release)(void *context);
 
+// One of the ranges that a region is made of.
+typedef struct spinlane_segment {
+    // A host pointer, or a CUDA device pointer.
+    const void *data;
+    // It may be 0.
+    uint64_t len;
+} spinlane_segment;
+
 // Where a region or a buffer lies.
 typedef struct spinlane_memory_info {
     // Set it to `sizeof(spinlane_memory_info)`.
@@ -662,6 +670,17 @@ spinlane_status spinlane_region_register(const struct spinlane_engine *engine,
                                          spinlane_release release,
                                          void *context,
                                          struct spinlane_region **region);
+
+// As `spinlane_region_register`, for `count` segments that are all host memory or all on one GPU.
+//
+// The region's offsets are those of the segments laid end to end. The list is copied.
+spinlane_status spinlane_region_register_segments(const struct spinlane_engine *engine,
+                                                  const struct spinlane_segment *segments,
+                                                  size_t count,
+                                                  uint32_t flags,
+                                                  spinlane_release release,
+                                                  void *context,
+                                                  struct spinlane_region **region);
 
 // Describes a region.
 spinlane_status spinlane_region_describe(const struct spinlane_region *region,

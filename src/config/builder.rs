@@ -115,7 +115,7 @@ impl Builder {
         self.with("peer_timeout", show_duration(timeout))
     }
 
-    /// Makes registering GPU memory fail unless every NIC reaches it directly.
+    /// Makes registering GPU memory fail unless some NIC reaches it directly.
     pub fn require_gpudirect(self, require: bool) -> Self {
         self.with("require_gpudirect", require.to_string())
     }

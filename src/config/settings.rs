@@ -114,7 +114,7 @@ pub(crate) struct Settings {
     pub signals: usize,
     /// Per peer, the room for messages that no receive has matched yet.
     pub inbox_bytes: usize,
-    /// Registering GPU memory fails unless every NIC reaches it directly.
+    /// Registering GPU memory fails unless some NIC reaches it directly.
     pub require_gpudirect: bool,
     pub verbs: VerbsSettings,
 }

@@ -12,7 +12,7 @@ use super::Place;
 use super::grants::Grants;
 use super::id::Id;
 use super::keys::{Keyed, Keys};
-use super::segments::{Segments, View};
+use super::segments::{MAX_SEGMENTS, Segments, View};
 use super::window::Spot;
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::sys::{self, copy::copy_shared, os::fork};
@@ -128,9 +128,9 @@ impl fmt::Debug for Memory {
 /// Registered memory that peers can be granted: a KV cache, or a model's weights.
 ///
 /// A peer may write it at any time, so safe code only copies in and out. Copies, operations and
-/// peers may race for the same bytes: each byte then has one of the values written to it. Clones
-/// share the memory.
-/// Dropping the last one revokes all of its grants, and its owner is released after those
+/// peers may race for the same bytes: each byte then has one of the values written to it.
+///
+/// Clones share the memory. Dropping the last one revokes all of its grants, and its owner is released after those
 /// revocations and all operations that use it have completed. To wait for the revocations,
 /// [`close`](Self::close) it.
 #[derive(Clone, Debug)]
@@ -148,6 +148,9 @@ impl Drop for Handle {
 }
 
 impl Region {
+    /// The most segments that one registration takes.
+    pub const MAX_SEGMENTS: usize = MAX_SEGMENTS;
+
     pub(crate) fn new(memory: Arc<Memory>) -> Self {
         Self(Arc::new(Handle(memory)))
     }

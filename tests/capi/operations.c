@@ -36,6 +36,20 @@ static void messages(uint32_t transport) {
     ASSERT(ours[0] == 10 && ours[1] == 40 && ours[2] == 90);
 }
 
+static void segments(void) {
+    static char first[4], second[8];
+    spinlane_segment list[] = {{second, 3}, {NULL, 0}, {first, 2}};
+    spinlane_region *region;
+    FAILS(spinlane_region_register_segments(a.engine, list, SIZE_MAX, 0, NULL, NULL, &region),
+          SPINLANE_ERR_LIMIT, "at most");
+    OK(spinlane_region_register_segments(a.engine, list, 3, 0, NULL, NULL, &region));
+    OK(spinlane_region_write(region, 0, "hello", 5));
+    ASSERT(!strcmp(second, "hel") && !strcmp(first, "lo"));
+    FAILS(run(&a, OP(.kind = SPINLANE_OP_SEND, .peer = a.peer, .region = region, .len = 5)),
+          SPINLANE_ERR_SPANS_SEGMENTS, "one segment");
+    OK(spinlane_close(region));
+}
+
 static void buffers(void) {
     static unsigned char memory[128];
     spinlane_pool *ours, *theirs;
@@ -245,6 +259,7 @@ int main(void) {
     for (int tcp = 0; tcp < 2; tcp++) {
         connect_sides(&a, &b, tcp ? "tcp" : "shm");
         messages(tcp ? SPINLANE_TRANSPORT_TCP : SPINLANE_TRANSPORT_SHM);
+        segments();
         buffers();
         transfers();
         gates_and_waits();

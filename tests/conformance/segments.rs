@@ -87,7 +87,9 @@ fn move_both_ways(
     // A source of the side's own kind can be mapped.
     let is_whole = lengths[0].len() == 1;
     let source = if is_whole { side.region(source.region.len() as usize) } else { source.region };
-    fill(&source, side.seed(plan.bytes()));
+    // On a GPU this is one launch, where `Region::write` would wait for each segment.
+    let bytes = side.engine.adopt(pattern(side.seed(plan.bytes()), source.len() as usize)).unwrap();
+    LocalCopy::new(&bytes, &source).run().unwrap();
     let _grants = [
         side.lend(source.slice(GRANTED..), Rights::READ),
         side.lend(written.region.slice(GRANTED..), Rights::WRITE),
@@ -105,7 +107,6 @@ fn move_both_ways(
         expected[to..][..len as usize].copy_from_slice(&sent[from..][..len as usize]);
     }
     read.assert_holds(&expected);
-    assert_same(&contents(&read.region), &expected);
     side.barrier();
     written.assert_holds(&expected);
     paths
@@ -191,6 +192,7 @@ fn local_copies_and_reductions_cross_segments(side: &mut Side) {
     let (host, mut bytes) = (side.engine.adopt(pattern(1, 1000)).unwrap(), pattern(1, 1000));
     LocalCopy::new(&host, &from.region).run().unwrap();
     from.assert_holds(&bytes);
+    assert_same(&contents(&from.region), &bytes);
     let swap = Plan::ranges([(0, 700, 300), (300, 0, 700)]).unwrap();
     LocalCopy::plan(&from.region, &to.region, &swap).run().unwrap();
     bytes.rotate_left(300);

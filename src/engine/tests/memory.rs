@@ -80,6 +80,81 @@ fn bad_memory_and_bad_pools_are_refused() {
 }
 
 #[test]
+fn segments_merge_count_as_one_region_and_are_each_checked() {
+    static CONSTANT: [u8; 4] = *b"text";
+    let engine = start(builder().set("max_regions", "1").unwrap());
+    let mut bytes: Vec<u8> = (0..100).collect();
+    let start = bytes.as_mut_ptr();
+    let at = |offset| start.wrapping_add(offset);
+    let (null, invalid) = (std::ptr::null_mut(), ErrorKind::InvalidInput);
+    // SAFETY: Each list is refused, or lies in memory that outlives its region.
+    unsafe {
+        let (witness, is_dropped) = Witness::new();
+        let refused = engine.register_segments(&[(start, 8), (null, 8)], witness);
+        assert_error(refused, invalid, &["nothing is mapped at 0x0"]);
+        assert!(is_dropped());
+        let constant = (CONSTANT.as_ptr().cast_mut(), 4);
+        assert_error(engine.register_segments(&[(start, 8), constant], ()), invalid, &["writable"]);
+        assert_error(
+            engine.register_segments(&[(start, 8), (at(8), u64::MAX)], ()),
+            invalid,
+            &["overflows"],
+        );
+        let too_many = vec![(start, 1); Region::MAX_SEGMENTS + 1];
+        assert_error(engine.register_segments(&too_many, ()), ErrorKind::Limit, &["at most"]);
+        for nothing in [&[][..], &[(null, 0), (start, 0)]] {
+            let region = engine.register_segments(nothing, ()).unwrap();
+            assert_eq!((region.len(), region.segments().count()), (0, 0));
+        }
+
+        let region = engine.register_segments_read_only(&[(CONSTANT.as_ptr(), 4), (at(65), 2)], ());
+        let (region, mut found) = (region.unwrap(), [0; 5]);
+        region.read(1, &mut found).unwrap();
+        assert_eq!(&found, b"extAB");
+        assert_error(region.write(5, b"x"), ErrorKind::Rejected(Rejection::ReadOnly), &[]);
+        drop(region);
+
+        let given = [(null, 0), (at(10), 5), (null, 0), (at(15), 5), (start, 12)];
+        let region = engine.register_segments(&given, ()).unwrap();
+        assert_eq!(Vec::from_iter(region.segments()), [(at(10), 10), (start, 12)]);
+        assert_eq!((region.as_ptr(), region.len()), (at(10), 22));
+        // Bytes 10 and 11 are in both segments.
+        let twice = LocalCopy::reduce(&region, &region, Reduce::Sum, Element::U8).run();
+        assert_error(twice, invalid, &["share bytes"]);
+        assert_error(
+            LocalCopy::new(region.slice(..2), region.slice(20..)).run(),
+            invalid,
+            &["overlaps"],
+        );
+    }
+}
+
+#[test]
+fn copies_and_operations_may_race_for_the_same_bytes() {
+    const LEN: usize = 20_000;
+    let engine = start(builder());
+    let (region, me) = (engine.adopt(vec![1; LEN]).unwrap(), engine.myself().unwrap());
+    let (threes, grant) = (engine.adopt(vec![3; LEN]).unwrap(), me.grant(&region, Rights::WRITE));
+    let (remote, mut port) =
+        (me.import(grant.as_ref().unwrap().descriptor()).unwrap(), engine.port(1).unwrap());
+    let race = |value| {
+        let mut found = vec![0; LEN];
+        region.write(0, &vec![value; LEN]).unwrap();
+        LocalCopy::reduce(&threes, &region, Reduce::Max, Element::U8).run().unwrap();
+        region.read(0, &mut found).unwrap();
+        assert!(found.iter().all(|byte| (1..=3).contains(byte)));
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| (0..100).for_each(|_| race(1)));
+        for _ in 0..100 {
+            let token = port.submit(Write::new(&threes, &remote)).unwrap();
+            race(2);
+            port.finish(token).unwrap();
+        }
+    });
+}
+
+#[test]
 fn host_memory_is_on_every_nic_that_takes_it() {
     let tight = FakeSpec { locked_limit_bytes: Some(1 << 20), ..FakeSpec::default() };
     let fabric = Fabric::new(&[("wide", FakeSpec::default()), ("tight", tight)]);
@@ -141,6 +216,27 @@ fn gpu_memory_goes_by_dma_buf_then_by_peermem_and_each_refusal_is_kept() {
 
 mod on_gpu {
     use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn segments_are_of_one_device_and_merge_only_within_an_allocation() {
+        let engine = start(builder());
+        let all = [(); 8].map(|()| engine.allocate(2 << 20, Place::Gpu(0)).unwrap());
+        let mut whole = all.each_ref().map(|region| (region.as_ptr(), region.len()));
+        whole.sort_unstable();
+        let halves = whole.map(|(at, len)| [(at, len / 2), (at.wrapping_add(1 << 20), len / 2)]);
+        let mut host = [0; 8];
+        // SAFETY: The regions own the memory, and the other list is refused.
+        unsafe {
+            let region = engine.register_segments(halves.as_flattened(), all).unwrap();
+            assert_eq!(
+                (Vec::from_iter(region.segments()), region.place()),
+                (whole.into(), Place::Gpu(0))
+            );
+            let mixed = engine.register_segments(&[whole[0], (host.as_mut_ptr(), 8)], ());
+            assert_error(mixed, ErrorKind::InvalidInput, &["on GPU 0, and segment 1 on the host"]);
+        }
+    }
 
     #[test]
     #[ignore = "needs a GPU"]

@@ -1,11 +1,11 @@
 //! Stream sockets for the hot path. No call blocks, allocates or raises SIGPIPE, whatever the
 //! descriptor is and whatever flags another process sets on it.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use rustix::io::retry_on_intr;
-use rustix::net::{self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketType};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 
 use crate::error::Fault;
 
@@ -17,10 +17,23 @@ pub(crate) fn send(socket: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
     Ok(unless_blocked(|| net::send(socket, bytes, SEND))?.unwrap_or(0))
 }
 
-/// As [`send`], from several places.
+/// As [`send`], from several places. They are no slices, since others may be writing them.
+///
+/// # Safety
+///
+/// Each part is laid out as an `iovec`, and names readable bytes.
 #[inline]
-pub(crate) fn send_parts(socket: BorrowedFd<'_>, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-    let send = || net::sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), SEND);
+pub(crate) unsafe fn send_parts<T>(socket: BorrowedFd<'_>, parts: &[T]) -> io::Result<usize> {
+    const { assert!(size_of::<T>() == size_of::<libc::iovec>()) };
+    // SAFETY: All zeros are a header with no address and no control data.
+    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+    (header.msg_iov, header.msg_iovlen) = (parts.as_ptr().cast_mut().cast(), parts.len() as _);
+    let send = || {
+        // SAFETY: The caller vouches for the parts, which the call only reads.
+        let count = unsafe { libc::sendmsg(socket.as_raw_fd(), &header, SEND.bits() as _) };
+        let errno = || Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+        usize::try_from(count).map_err(|_| errno())
+    };
     Ok(unless_blocked(send)?.unwrap_or(0))
 }
 
@@ -66,7 +79,7 @@ pub(crate) fn fault(error: io::Error) -> Fault {
 fn unless_blocked(call: impl FnMut() -> rustix::io::Result<usize>) -> io::Result<Option<usize>> {
     match retry_on_intr(call) {
         Ok(count) => Ok(Some(count)),
-        Err(rustix::io::Errno::AGAIN) => Ok(None),
+        Err(Errno::AGAIN) => Ok(None),
         Err(errno) => Err(errno.into()),
     }
 }

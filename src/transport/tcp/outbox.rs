@@ -1,6 +1,5 @@
 //! The frames that one socket has yet to take. The link's driver owns them.
 
-use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
@@ -8,7 +7,7 @@ use arrayvec::ArrayVec;
 use super::{HEADER_BYTES, WINDOW_BYTES, frame_bytes};
 use crate::error::{Fault, Result};
 use crate::memory::span::Span;
-use crate::sys::copy::prefetch;
+use crate::sys::copy::{copy_shared, prefetch};
 use crate::sys::os::memory::Mapping;
 use crate::sys::os::socket;
 use crate::transport::MAX_SPANS;
@@ -95,22 +94,16 @@ impl Outbox {
             body.iter().for_each(|span| prefetch(span.ptr));
             let head = buffer.first(at).skip(self.start);
             let padding = buffer.first(self.end).skip(at + body_bytes);
-            let parts: ArrayVec<_, { MAX_SPANS + 2 }> = [head]
-                .iter()
-                .chain(body)
-                .chain(&[padding])
-                // SAFETY: The spans are readable, and only the kernel reads these slices.
-                .map(|span| IoSlice::new(unsafe { std::slice::from_raw_parts(span.ptr, span.len) }))
-                .collect();
-            self.took(socket::send_parts(socket, &parts))?;
+            let parts: ArrayVec<_, { MAX_SPANS + 2 }> =
+                [head].iter().chain(body).chain(&[padding]).copied().collect();
+            // SAFETY: The spans are readable, and laid out as the kernel takes them.
+            self.took(unsafe { socket::send_parts(socket, &parts) })?;
         }
         for span in body {
             let unsent = span.skip(self.start.saturating_sub(at).min(span.len));
             at += span.len;
             // SAFETY: The span is readable, and `publish` found room for the gap.
-            unsafe {
-                buffer.ptr.add(at - unsent.len).copy_from_nonoverlapping(unsent.ptr, unsent.len)
-            };
+            unsafe { copy_shared(unsent.ptr, buffer.ptr.add(at - unsent.len), unsent.len) };
         }
         let left = self.start > before;
         self.rewind();
