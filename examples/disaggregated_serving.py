@@ -81,9 +81,8 @@ class Prefiller:
                 report = {"token": end.value}
                 break
             # The write starts once the GPU has filled the pages. The CPU does not wait for that.
-            filled = spinlane.Event(torch.cuda.current_stream()) if cache.tensor.is_cuda else None
             part = plan.layers(layer, layer + 1)
-            writes.append(remote.write(self.region, part, signal=LAYER_ARRIVED, after=filled))
+            writes.append(remote.write(self.region, part, signal=LAYER_ARRIVED))
             yield
         report["refused"] = 0
         for write in writes:

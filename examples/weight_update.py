@@ -1,6 +1,6 @@
 """Rank 0 trains a model, and after each step writes its weights straight into every other rank's.
 
-torchrun starts the processes, and its store carries the address and the descriptors.
+torchrun starts the processes, and its store carries the address.
 
     torchrun --nproc-per-node 3 examples/weight_update.py
 
@@ -18,7 +18,7 @@ import torch.distributed
 
 import spinlane
 
-# Signals: the trainer counts workers that are ready for new weights, and a worker counts tensors.
+# Signals: the trainer counts workers that are ready for new weights, and a worker counts updates.
 READY, ARRIVED = 0, 1
 TIMEOUT_S = 120
 
@@ -40,13 +40,11 @@ def train(
     model = make_model(0, device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with spinlane.Engine(listen=f"{options.host}:0", transport=options.transport) as engine:
-        regions = {name: engine.register(weight) for name, weight in model.named_parameters()}
+        weights = engine.register(list(model.parameters()))
         store.set("spinlane/trainer", engine.address)
-        peers, targets = [engine.accept(TIMEOUT_S) for _ in range(workers)], []
-        for peer in peers:
-            rank = peer.receive_bytes(TIMEOUT_S).decode()
-            for name, text in json.loads(store.get(f"spinlane/weights/{rank}")).items():
-                targets.append((regions[name], peer.remote(spinlane.Descriptor(text))))
+        peers = [engine.accept(TIMEOUT_S) for _ in range(workers)]
+        remotes = [peer.remote(spinlane.Descriptor(peer.receive_bytes(TIMEOUT_S))) for peer in peers]
+        writes = [spinlane.Write(remote, weights, signal=ARRIVED) for remote in remotes]
 
         verified = True
         for step in range(1, options.steps + 1):
@@ -54,10 +52,9 @@ def train(
             optimizer.zero_grad()
             (model(batch) - batch).square().sum(dim=1).mean().backward()
             optimizer.step()
-            stepped = spinlane.Event(torch.cuda.current_stream()) if batch.is_cuda else None
             engine.expect_signal(READY, step * workers).wait(TIMEOUT_S)
-            writes = [to.write(region, signal=ARRIVED, after=stepped) for region, to in targets]
-            nbytes = sum(write.wait().nbytes for write in writes)
+            # On a GPU the writes start once the optimizer's kernels have run.
+            nbytes = engine.scatter(writes).wait().nbytes
             same = [peer.receive_bytes(TIMEOUT_S) for peer in peers].count(digest(model))
             print(f"step {step}: {nbytes} bytes, {same} of {workers} workers hold the new weights")
             verified &= same == workers
@@ -73,16 +70,14 @@ def work(
     with spinlane.Engine(transport=options.transport) as engine:
         trainer = engine.connect(store.get("spinlane/trainer").decode(), TIMEOUT_S)
         # Dropping a region or a grant would revoke it.
-        regions = {name: engine.register(weight) for name, weight in model.named_parameters()}
-        grants = {name: trainer.grant(region, "w") for name, region in regions.items()}
-        descriptors = {name: str(grant.descriptor) for name, grant in grants.items()}
-        store.set(f"spinlane/weights/{rank}", json.dumps(descriptors))
-        trainer.send(str(rank).encode())
+        weights = engine.register(list(model.parameters()))
+        grant = trainer.grant(weights, "w")
+        trainer.send(bytes(grant.descriptor))
         for step in range(1, options.steps + 1):
             # The trainer may write once the GPU has finished with the old weights.
             idle = spinlane.Event(torch.cuda.current_stream()) if device.type == "cuda" else None
             trainer.raise_signal(READY, after=idle)
-            engine.expect_signal(ARRIVED, step * len(grants)).wait(TIMEOUT_S)
+            engine.expect_signal(ARRIVED, step).wait(TIMEOUT_S)
             trainer.send(digest(model)).wait()
 
 

@@ -127,7 +127,8 @@ impl Book {
     /// The first hold in `stream` that may wait for what is brought.
     fn first_ended_by(&self, brings: Brings<'_>, stream: Stream) -> Option<u64> {
         let pages = lock(&self.pages);
-        let mut pending = self.latch.releases() + 1..=pages.operations.count + 1;
+        let last = pages.holds.count.max(pages.operations.count + 1);
+        let mut pending = self.latch.releases() + 1..=last;
         pending.find(|&nth| pages.holds(nth, stream) && brings.may_end(pages.operations.get(nth)))
     }
 }

@@ -32,7 +32,6 @@ def target(pipe):
         # Each size twice, so that the second tensor reuses the address of the first.
         for seed, size in enumerate(SIZES * 2):
             tensor = torch.zeros(size, dtype=torch.uint8, device="cuda")
-            torch.cuda.synchronize()
             with engine.register(tensor) as region, peer.grant(region, "w") as grant:
                 pipe.send(grant.descriptor)
                 engine.expect_signal(0, seed + 1).wait(60)
@@ -56,9 +55,8 @@ def main():
         peer = engine.connect(pipe.recv())
         for seed, size in enumerate(SIZES * 2):
             with engine.register(pattern(size, seed)) as region:
-                filled = spinlane.Event(torch.cuda.current_stream())
                 paths.add(
-                    peer.remote(pipe.recv()).write(region, signal=0, after=filled).wait().path
+                    peer.remote(pipe.recv()).write(region, signal=0).wait().path
                 )
                 pipe.send(None)
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""CUDA tensors and stream order. Select them with -m gpu."""
+"""CUDA tensors. Select them with -m gpu."""
 
 import os
 from pathlib import Path
@@ -11,8 +11,6 @@ import spinlane
 from spinlane import Plan
 
 pytestmark = pytest.mark.gpu
-
-SLEEP_CYCLES = 200_000_000
 
 
 def raw(tensor):
@@ -47,55 +45,38 @@ def test_each_allocator_works_between_processes(allocator, path):
     assert last_json(done) == {"paths": [path], "mooncake": 0}
 
 
-def test_a_write_waits_for_the_kernel_that_fills_its_source(pair):
-    source, target = torch.zeros(2, 1 << 20, device="cuda")
-    shared, region, stream = share(pair, target), pair.a.register(source), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(SLEEP_CYCLES)
-        source.fill_(7)
-    shared.remote.write(region, after=spinlane.Event(stream)).wait()
-    assert target.eq(7).all()
-
-
-def test_each_replay_of_a_graph_releases_a_write(pair):
-    source, target = torch.zeros(2, 1 << 16, device="cuda")
-    shared, region = share(pair, target), pair.a.register(source)
-    trigger, graph = spinlane.Trigger(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        source.add_(1)
-        trigger.bump(torch.cuda.current_stream())
-    for replay in (1, 2, 3):
-        write = shared.remote.write(region, after=(trigger, replay))
-        graph.replay()
-        write.wait(PATIENCE_S)
-        assert target.eq(replay).all()
-
-
-def test_a_latch_holds_a_stream_until_the_bytes_are_there(pair):
-    target, result = torch.zeros(2, 1 << 20, device="cuda")
-    shared, region = share(pair, target), pair.a.register(torch.ones(1 << 20))
-    latch, stream = spinlane.Latch(timeout=10), torch.cuda.Stream()
-    torch.add(target, 1, out=result)
-    torch.cuda.synchronize()
-    pair.b.expect_signal(0, 1, release=latch)
-    with torch.cuda.stream(stream):
-        latch.hold(stream)
-        torch.add(target, 1, out=result)
-    assert not stream.query()
-    shared.remote.write(region, signal=0).wait()
-    stream.synchronize()
-    latch.check()
-    assert result.eq(2).all()
-
-
 def test_engine_memory_is_a_tensor_and_a_cuda_array_is_a_region(engine):
     region = engine.allocate(4096, gpu=0)
     tensor = torch.as_tensor(region[16:].view(), device="cuda").fill_(3)
-    torch.cuda.synchronize()
     assert bytes(region[14:18]) == b"\0\0\3\3"
     assert engine.register(region[16:].view()).address == tensor.data_ptr()
     with engine.pool(1, 16, gpu=0).take() as buf:
         engine.myself().send(b"to the GPU")
         engine.receive(buf).wait(PATIENCE_S)
         assert bytes(buf) == b"to the GPU"
+
+
+def test_layers_views_and_dlpack_objects_are_one_region(pair):
+    source = torch.randn(3, 4, 256, device="cuda")
+    layers = [torch.zeros(256, 4, device="cuda") for _ in range(3)]
+    items = [layers[0].T, layers[1].untyped_storage(), torch.utils.dlpack.to_dlpack(layers[2])]
+    shared, region = share(pair, items), pair.a.register(source)
+    shared.remote.write(region).wait(PATIENCE_S)
+    assert torch.equal(torch.stack(layers).flatten(), source.flatten())
+    with pytest.raises(spinlane.InputError):
+        pair.a.register([source, bytearray(8)])
+
+
+def test_a_registered_tensor_cannot_be_resized_until_its_region_is_closed(engine):
+    tensor = torch.full((1024,), 7, dtype=torch.uint8, device="cuda")
+    with engine.register(tensor[512:]) as region:
+        engine.register(tensor).close()
+        for resize in [
+            lambda: tensor.resize_(1 << 24),
+            lambda: tensor.untyped_storage().resize_(0),
+            lambda: torch.zeros(1 << 24, dtype=torch.uint8, device="cuda", out=tensor[:0]),
+        ]:
+            with pytest.raises(RuntimeError, match="not resizable"):
+                resize()
+        assert (region.address, bytes(region)) == (tensor.data_ptr() + 512, bytes([7]) * 512)
+    assert tensor.untyped_storage().resize_(1 << 24).nbytes() == 1 << 24
