@@ -43,7 +43,9 @@ def train(
         weights = engine.register(list(model.parameters()))
         store.set("spinlane/trainer", engine.address)
         peers = [engine.accept(TIMEOUT_S) for _ in range(workers)]
-        remotes = [peer.remote(spinlane.Descriptor(peer.receive_bytes(TIMEOUT_S))) for peer in peers]
+        remotes = [
+            peer.remote(spinlane.Descriptor(peer.receive_bytes(TIMEOUT_S))) for peer in peers
+        ]
         writes = [spinlane.Write(remote, weights, signal=ARRIVED) for remote in remotes]
 
         verified = True

@@ -55,9 +55,7 @@ def main():
         peer = engine.connect(pipe.recv())
         for seed, size in enumerate(SIZES * 2):
             with engine.register(pattern(size, seed)) as region:
-                paths.add(
-                    peer.remote(pipe.recv()).write(region, signal=0).wait().path
-                )
+                paths.add(peer.remote(pipe.recv()).write(region, signal=0).wait().path)
                 pipe.send(None)
             torch.cuda.empty_cache()
     tensor, (name, address) = pattern(SIZES[0], 9), pipe.recv()
