@@ -141,8 +141,8 @@ pub enum Rejection {
     /// A scatter cannot hand buffers back, so its writes come from regions.
     #[error("the writes of a scatter must come from regions, not from buffers")]
     NeedsRegion,
-    /// A receive that waits for an event or a trigger must name its peer.
-    #[error("a receive that waits for an event or a trigger must name its peer")]
+    /// A receive that waits for an event or a trigger must name its peer or keep its place.
+    #[error("a receive that waits for an event or a trigger must name its peer or keep its place")]
     NeedsPeer,
     /// The memory of a message lies in more than one segment of its region.
     #[error(

@@ -128,10 +128,15 @@ impl Peer {
             Transport::Verbs => memory.keys_from(offset, self.hub.nics.len()),
             _ => (Vec::new(), memory.lendable),
         };
+        let make = || self.party.ledger.grant(memory, offset, len, rights);
+        let grant = make().or_else(|_| {
+            self.hub.catch_up([&self.party]);
+            make()
+        })?;
         let descriptor = Descriptor {
             issuer: self.party.instances.0,
             connection: self.party.connection,
-            grant: self.party.ledger.grant(memory, offset, len, rights)?,
+            grant,
             len,
             rights,
             on_gpu: start.place != Place::Host,

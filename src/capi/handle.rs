@@ -10,7 +10,8 @@ use super::status::*;
 use super::table::{Guard, Miss, Table, tag_of};
 use crate::gpu::{Event, Latch, Trigger};
 use crate::{
-    Buf, Builder, Engine, Grant, Peer, Plan, Pool, Region, Rejection, Remote, fork_generation,
+    Buf, Builder, Connecting, Engine, Grant, Peer, Plan, Pool, Region, Rejection, Remote,
+    fork_generation,
 };
 
 /// The settings of an engine that has not started. One thread at a time may use it.
@@ -42,6 +43,8 @@ pub struct spinlane_event;
 pub struct spinlane_trigger;
 /// Makes a CUDA stream wait for operations.
 pub struct spinlane_latch;
+/// A connection that is being made in the background. Closing it stops further tries.
+pub struct spinlane_connecting;
 
 /// What a handle names. `ALONE` is as for [`Table`].
 pub(super) trait Kind<const ALONE: bool> {
@@ -99,6 +102,7 @@ kinds! {
     0xcb "event" spinlane_event: Event, alone = false;
     0xcc "trigger" spinlane_trigger: Trigger, alone = false;
     0xcd "latch" spinlane_latch: Latch, alone = false;
+    0xce "connecting" spinlane_connecting: Connecting, alone = false;
 }
 
 #[cold]
@@ -179,6 +183,7 @@ pub extern "C" fn spinlane_close(handle: *const c_void) -> spinlane_status {
             spinlane_region::TAG => {
                 waited = get(handle.cast::<spinlane_region>())?.close(Duration::MAX);
             }
+            spinlane_connecting::TAG => get(handle.cast::<spinlane_connecting>())?.cancel(),
             _ => {}
         }
         close(handle)?;

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 use std::fmt::{self, Write};
+use std::time::SystemTime;
 
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
@@ -19,8 +20,9 @@ pub const SPINLANE_LOG_INFO: u32 = 3;
 /// Steps that failed before another worked.
 pub const SPINLANE_LOG_DEBUG: u32 = 4;
 
-/// Given one event, as text that is good until it returns. Any thread may call it, and several at
-/// once. It must not throw, or call spinlane.
+/// Given one event as it happens, as text that is good until it returns and that ends with `time=`
+/// and the seconds since 1970. Any thread may call it, and several at once.
+/// It must not throw, or call spinlane.
 pub type spinlane_logger =
     Option<unsafe extern "C" fn(context: *mut c_void, level: u32, text: *const c_char)>;
 
@@ -58,7 +60,9 @@ impl Subscriber for Forwarder {
                 name => write!(fields, " {name}={value:?}").ok(),
             };
         });
-        let text = format!("{message}{fields}\0");
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let text =
+            format!("{message}{fields} time={}.{:06}\0", time.as_secs(), time.subsec_micros());
         // SAFETY: The caller gave the two together, for the life of the process.
         unsafe { (self.logger)(self.context, level_of(event.metadata()), text.as_ptr().cast()) }
     }

@@ -19,5 +19,6 @@ mod peer;
 mod plan;
 mod port;
 mod status;
+mod step;
 mod submit;
 mod table;

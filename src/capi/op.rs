@@ -35,6 +35,11 @@ pub const SPINLANE_THEN_SIGNAL: u32 = 1;
 pub const SPINLANE_THEN_SEND: u32 = 2;
 /// A write succeeds only once the peer's CPU and GPU can see the bytes.
 pub const SPINLANE_VISIBLE: u32 = 4;
+/// A receive takes a message that has begun to arrive, or fails with `SPINLANE_FAULT_TIMED_OUT` at once.
+pub const SPINLANE_NO_WAIT: u32 = 8;
+/// While a receive is behind its gate, the port's later ones wait if they could take the same message.
+/// A gated receive from any peer needs it.
+pub const SPINLANE_KEEP_PLACE: u32 = 16;
 
 /// The NIC moves the bytes between host memories.
 pub const SPINLANE_PATH_RDMA: u32 = 1;
@@ -94,6 +99,7 @@ pub struct spinlane_op {
     /// What a revocation revokes.
     pub grant: *const spinlane_grant,
     /// Of a read or a write: `SPINLANE_THEN_*` and `SPINLANE_VISIBLE`.
+    /// Of a receive: `SPINLANE_NO_WAIT` and `SPINLANE_KEEP_PLACE`.
     pub flags: u32,
     /// The number of a signal.
     pub signal: u32,
@@ -163,6 +169,7 @@ impl spinlane_op {
         let flags = match kind {
             SPINLANE_OP_WRITE => SPINLANE_THEN_SIGNAL | SPINLANE_THEN_SEND | SPINLANE_VISIBLE,
             SPINLANE_OP_READ => SPINLANE_THEN_SIGNAL | SPINLANE_THEN_SEND,
+            SPINLANE_OP_RECEIVE => SPINLANE_NO_WAIT | SPINLANE_KEEP_PLACE,
             _ => 0,
         };
         let copies = (send && !region && !buffer) || self.has(SPINLANE_THEN_SEND);
@@ -186,6 +193,7 @@ impl spinlane_op {
             ("forbidden_paths", self.forbidden_paths != 0, transfer),
             ("after_event", event, gated),
             ("after_trigger", trigger, gated && !event),
+            ("timeout_ns", self.timeout_ns != 0, !self.has(SPINLANE_NO_WAIT)),
             ("trigger_value", self.trigger_value != 0, trigger),
         ];
         let Some((stray, ..)) = fields.iter().find(|(_, is_set, is_used)| *is_set && !is_used)

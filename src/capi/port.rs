@@ -35,6 +35,9 @@ pub struct spinlane_completion {
     pub path: u64,
     /// A new handle of the operation's buffer, or null.
     pub buffer: *mut spinlane_buffer,
+    /// From when the engine took it up until it ended, time behind a gate included. It is 0 for plain
+    /// messages and receives of an inline engine, and for an operation that no poller saw.
+    pub duration_ns: u64,
 }
 
 // SAFETY: It begins with its size, and has only integers and a pointer, with no padding.
@@ -145,6 +148,7 @@ impl OpenPort {
                 peer: ended.peer.map_or(0, u64::from),
                 path: ended.path.map_or(0, path_bit).into(),
                 buffer: buffer.unwrap_or_default(),
+                duration_ns: ended.duration.as_nanos() as u64,
             });
         }
         outcome

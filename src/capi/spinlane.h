@@ -113,6 +113,13 @@
 // A write succeeds only once the peer's CPU and GPU can see the bytes.
 #define SPINLANE_VISIBLE 4
 
+// A receive takes a message that has begun to arrive, or fails with `SPINLANE_FAULT_TIMED_OUT` at once.
+#define SPINLANE_NO_WAIT 8
+
+// While a receive is behind its gate, the port's later ones wait if they could take the same message.
+// A gated receive from any peer needs it.
+#define SPINLANE_KEEP_PLACE 16
+
 // The NIC moves the bytes between host memories.
 #define SPINLANE_PATH_RDMA 1
 
@@ -167,6 +174,9 @@ typedef struct spinlane_buffer spinlane_buffer;
 // The settings of an engine that has not started. One thread at a time may use it.
 typedef struct spinlane_builder spinlane_builder;
 
+// A connection that is being made in the background. Closing it stops further tries.
+typedef struct spinlane_connecting spinlane_connecting;
+
 // Owns the NICs, pollers and registrations of one process. Closing it shuts it down, and on return
 // neither it nor a peer touches any of its memory.
 typedef struct spinlane_engine spinlane_engine;
@@ -208,8 +218,9 @@ typedef struct spinlane_trigger spinlane_trigger;
 // start. Later releases may add to both.
 typedef int32_t spinlane_status;
 
-// Given one event, as text that is good until it returns. Any thread may call it, and several at
-// once. It must not throw, or call spinlane.
+// Given one event as it happens, as text that is good until it returns and that ends with `time=`
+// and the seconds since 1970. Any thread may call it, and several at once.
+// It must not throw, or call spinlane.
 typedef void (*spinlane_logger)(void *context, uint32_t level, const char *text);
 
 // Told that the engine has finished with the caller's memory. It must not throw or wait for the
@@ -331,6 +342,7 @@ typedef struct spinlane_op {
     // What a revocation revokes.
     const struct spinlane_grant *grant;
     // Of a read or a write: `SPINLANE_THEN_*` and `SPINLANE_VISIBLE`.
+    // Of a receive: `SPINLANE_NO_WAIT` and `SPINLANE_KEEP_PLACE`.
     uint32_t flags;
     // The number of a signal.
     uint32_t signal;
@@ -381,6 +393,9 @@ typedef struct spinlane_completion {
     uint64_t path;
     // A new handle of the operation's buffer, or null.
     struct spinlane_buffer *buffer;
+    // From when the engine took it up until it ended, time behind a gate included. It is 0 for plain
+    // messages and receives of an inline engine, and for an operation that no poller saw.
+    uint64_t duration_ns;
 } spinlane_completion;
 
 // A copy or a reduction between two regions of this process, on the host or on a GPU.
@@ -519,7 +534,7 @@ typedef struct spinlane_local_copy {
 // A scatter cannot hand buffers back, so its writes come from regions.
 #define SPINLANE_ERR_NEEDS_REGION -113
 
-// A receive that waits for an event or a trigger must name its peer.
+// A receive that waits for an event or a trigger must name its peer or keep its place.
 #define SPINLANE_ERR_NEEDS_PEER -114
 
 // The handle was inherited through `fork`.
@@ -810,6 +825,37 @@ spinlane_status spinlane_peer_import_text(const struct spinlane_peer *peer,
 // Describes a peer's memory.
 spinlane_status spinlane_remote_describe(const struct spinlane_remote *remote,
                                          struct spinlane_remote_info *info);
+
+// Starts `spinlane_engine_connect` in the background, and returns at once.
+spinlane_status spinlane_engine_start_connect(const struct spinlane_engine *engine,
+                                              const char *address,
+                                              uint64_t timeout_ns,
+                                              struct spinlane_connecting **connecting);
+
+// Gives what `spinlane_engine_connect` would have, as often as it is asked, with a new handle each
+// time. Returns `SPINLANE_PENDING` if the attempt goes on after this wait. A timeout of 0 only polls.
+spinlane_status spinlane_connecting_wait(const struct spinlane_connecting *connecting,
+                                         uint64_t timeout_ns,
+                                         struct spinlane_peer **peer);
+
+// As `spinlane_engine_peer`, but also for the last 4,096 peers that were lost.
+spinlane_status spinlane_engine_known_peer(const struct spinlane_engine *engine,
+                                           uint64_t id,
+                                           struct spinlane_peer **peer);
+
+// Returns `SPINLANE_OK` if a message of this peer waits for a receive, and else `SPINLANE_PENDING`.
+// It may lag by a moment, so follow it with a receive that has `SPINLANE_NO_WAIT`.
+spinlane_status spinlane_peer_has_message(const struct spinlane_peer *peer);
+
+// The engine's file descriptor for `select`, `poll` and `epoll`. It becomes readable when an
+// operation of any port ends, a message arrives with no receive posted, there is an event or a peer
+// to accept, or a background connection or a revocation ends. It starts out readable.
+//
+// Do not read or close it: it is the engine's, until that is closed. An inline engine has none.
+spinlane_status spinlane_engine_notifier(const struct spinlane_engine *engine, int *fd);
+
+// Makes that descriptor unreadable until the next news. First clear it, then take all that is there.
+spinlane_status spinlane_engine_clear_notifier(const struct spinlane_engine *engine);
 
 // Makes the plan that copies page `source[i]` to page `destination[i]`, in every layer.
 spinlane_status spinlane_plan_pages(const struct spinlane_pages *layout,

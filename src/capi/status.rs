@@ -86,7 +86,7 @@ pub const SPINLANE_ERR_MISALIGNED: spinlane_status = -111;
 pub const SPINLANE_ERR_NEEDS_HOST_MEMORY: spinlane_status = -112;
 /// A scatter cannot hand buffers back, so its writes come from regions.
 pub const SPINLANE_ERR_NEEDS_REGION: spinlane_status = -113;
-/// A receive that waits for an event or a trigger must name its peer.
+/// A receive that waits for an event or a trigger must name its peer or keep its place.
 pub const SPINLANE_ERR_NEEDS_PEER: spinlane_status = -114;
 /// The handle was inherited through `fork`.
 pub const SPINLANE_ERR_FORKED: spinlane_status = -115;

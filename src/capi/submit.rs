@@ -139,6 +139,12 @@ impl Parts {
                     if let Some((reduce, element)) = reduction {
                         receive = receive.reduce(reduce, element);
                     }
+                    if op.has(SPINLANE_NO_WAIT) {
+                        receive = receive.timeout(Duration::ZERO);
+                    }
+                    if op.has(SPINLANE_KEEP_PLACE) {
+                        receive = receive.keep_place();
+                    }
                     if let Some(peer) = &peer { receive.from(peer) } else { receive }
                 })
             }

@@ -61,7 +61,8 @@ impl Nic {
     /// Deals these cores out to the selected NICs in order, starting again if they run out.
     #[must_use]
     pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
-        self.cores = cores.into_iter().collect();
+        // One too many is enough for the engine's start to refuse them.
+        self.cores = cores.into_iter().take(super::text::MAX_CORES + 1).collect();
         self
     }
 

@@ -8,7 +8,7 @@ use crate::error::{Error, ErrorKind, Result, Size};
 pub(super) type Parsed<T> = std::result::Result<T, String>;
 
 /// The most cores that Linux can be built for.
-const MAX_CORES: usize = 8192;
+pub(super) const MAX_CORES: usize = 8192;
 /// How much of a bad value an error repeats.
 const QUOTE_CHARS: usize = 64;
 const NANOS_PER_SECOND: u128 = 1_000_000_000;

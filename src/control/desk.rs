@@ -251,12 +251,9 @@ impl Desk {
         let live = self.peer(id);
         live.or_else(|| {
             let Lost { who, cause, party } = lock(&self.roster).lost.get(&id)?.clone();
-            Some(party.upgrade().unwrap_or_else(|| {
-                let party = Party::new(&self.hub, who);
-                party.lost.get_or_init(|| cause);
-                party.ledger.close();
-                Arc::new(party)
-            }))
+            Some(
+                party.upgrade().unwrap_or_else(|| Arc::new(Party::departed(&self.hub, who, cause))),
+            )
         })
     }
 

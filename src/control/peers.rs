@@ -54,6 +54,7 @@ impl Control {
         session: Option<u64>,
         is_on_tcp: bool,
     ) -> Result<Arc<Party>> {
+        self.desk.hub.check_room_for_peer(who.terms)?;
         let party = Arc::new(Party::new(&self.desk.hub, who));
         party.set_on_tcp(is_on_tcp);
         self.desk.hub.add_peer(&party)?;

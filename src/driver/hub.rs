@@ -14,11 +14,11 @@ use crossbeam_utils::CachePadded;
 use super::cell::Cell;
 use super::counters::{DriverCounters, NicCounters};
 use super::notifier::Notifier;
-use super::party::Party;
+use super::party::{Party, Terms};
 use super::ports::PortEnd;
 use super::rail::{self, Rail};
-use super::session::Session;
 use super::session::rails::RailEnd;
+use super::session::{KEPT_SLOT_BYTES, Session};
 use super::waiting::InlineDriver;
 use super::{Driver, MAX_RAILS};
 use crate::config::Settings;
@@ -26,6 +26,7 @@ use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::gpu::copier::Copier;
 use crate::memory::id::Id;
 use crate::memory::region::EngineId;
+use crate::memory::room::check_room;
 use crate::sync::bell::Bell;
 use crate::sync::flags::Flags;
 use crate::sync::words::Words;
@@ -113,6 +114,18 @@ pub(crate) const QUIET_LIMIT_NS: u64 = 10_000_000_000;
 pub(crate) fn nanoseconds(duration: Duration) -> u64 {
     // Far enough to be never, and small enough to add to a time.
     duration.as_nanos().min(1 << 62) as u64
+}
+
+/// No less than a driver's queues take for each peer that it may have, and for each cell.
+const PEER_ENTRY_BYTES: usize = 2 * size_of::<Command>() + 6 * size_of::<Notice>() + 512;
+const CELL_ENTRY_BYTES: usize = 32;
+
+/// No less than the tables of one peer take, between its party and its session.
+fn peer_bytes(settings: &Settings, theirs: Terms) -> usize {
+    let entries = 2 * settings.max_grants + settings.max_regions;
+    let their_entries = theirs.max_grants as usize + theirs.max_regions as usize;
+    let kept_bytes = theirs.message_slots as usize * KEPT_SLOT_BYTES;
+    settings.inbox_bytes + 64 * (entries + their_entries) + kept_bytes
 }
 
 /// One driver, as other threads see it.
@@ -239,6 +252,15 @@ impl Hub {
         fork::watch();
         let peers = settings.max_peers;
         let cells = peers + (peers * MAX_RAILS).min(1 << 14) * usize::from(nics > 0);
+        let driver_bytes = PEER_ENTRY_BYTES * peers + CELL_ENTRY_BYTES * cells;
+        let bytes = may_sleep.len() * driver_bytes
+            + size_of::<u64>() * settings.signals
+            + peer_bytes(&settings, Terms::of(&settings));
+        check_room(
+            bytes,
+            "start an engine",
+            "lower inbox_bytes, max_grants, max_regions, max_peers or signals",
+        )?;
         let mut mailboxes = Vec::new();
         let mut inboxes = Vec::new();
         for &may_sleep in may_sleep {
@@ -300,6 +322,12 @@ impl Hub {
 
     fn home(&self, party: &Party) -> &Arc<Mailbox> {
         &self.mailboxes[party.home]
+    }
+
+    /// Before a party is made for a peer with these terms.
+    pub fn check_room_for_peer(&self, theirs: Terms) -> Result<()> {
+        let remedy = "lower inbox_bytes, or max_grants or max_regions at either end";
+        check_room(peer_bytes(&self.settings, theirs), "add a peer", remedy)
     }
 
     /// Gives a peer its session. Operations may name it on return, and wait for its first rail.

@@ -114,9 +114,22 @@ pub(crate) struct Party {
 
 impl Party {
     pub fn new(hub: &Arc<Hub>, introduction: Introduction) -> Self {
+        Self::build(hub, introduction, true)
+    }
+
+    /// Stands in for a lost peer of which nothing else is left.
+    pub fn departed(hub: &Arc<Hub>, introduction: Introduction, cause: Fault) -> Self {
+        let party = Self { lost: cause.into(), ..Self::build(hub, introduction, false) };
+        party.ledger.close();
+        party
+    }
+
+    fn build(hub: &Arc<Hub>, introduction: Introduction, has_tables: bool) -> Self {
         let Introduction { id, home, transport, instances, connection, terms, name } = introduction;
-        let only_on = |wanted, entries: usize| if transport == wanted { entries } else { 0 };
-        let recalls = (transport == Transport::Shm).then(|| Recalls::new(hub.settings.max_grants));
+        let only_on =
+            |wanted, entries: usize| if has_tables && transport == wanted { entries } else { 0 };
+        let max_grants = only_on(transport, hub.settings.max_grants);
+        let recalls = (has_tables && transport == Transport::Shm).then(|| Recalls::new(max_grants));
         let recalls = recalls.transpose().unwrap_or_else(|error| {
             tracing::warn!(peer = name, %error, "all our memory takes the packed path to this peer");
             None
@@ -127,7 +140,7 @@ impl Party {
             hub: Arc::downgrade(hub),
             lost: OnceLock::new(),
             is_on_tcp: AtomicBool::new(false),
-            ledger: Ledger::new(hub.settings.max_grants, recalls.clone()),
+            ledger: Ledger::new(max_grants, recalls.clone()),
             recalls,
             recalls_fd: Mutex::new(fd),
             peer_recalls: OnceLock::new(),
@@ -147,7 +160,8 @@ impl Party {
     }
 
     pub fn introduction(&self) -> Introduction {
-        let Self { id, home, transport, instances, connection, terms, .. } = *self;
+        let Self { id, home, instances, connection, terms, .. } = *self;
+        let transport = self.current_transport();
         Introduction { id, home, transport, instances, connection, terms, name: self.name.clone() }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crossbeam_utils::CachePadded;
 
 use super::hub::Garbage;
-use super::ops::Slab;
+use super::ops::{Op, Slab};
 use super::request::{Done, Request};
 use crate::sync::bell::Bell;
 use crate::sync::flags::Flags;
@@ -21,6 +21,9 @@ pub(crate) const MAX_PORTS: usize = 1024;
 
 /// Beside a serial: the receive is behind its gate.
 const WITHHELD: u64 = 1 << 63;
+
+/// No less than one driver and its queues take for each slot of a port.
+pub(crate) const SLOT_BYTES: usize = size_of::<Op>() + 2 * size_of::<Request>() + 256;
 
 /// What a port shares with all of its drivers.
 pub(crate) struct PortShared {

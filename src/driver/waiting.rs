@@ -1,6 +1,6 @@
 //! How a cold thread waits for something that a driver brings about, with no port.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,10 @@ use crate::memory::ledger::Ledger;
 const YIELD: Duration = Duration::from_micros(200);
 
 const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+/// How long a call at a limit waits for the revocations of grants that were dropped before it. A
+/// test must not depend on how soon a poller gets a core.
+const CATCH_UP: Duration = Duration::from_secs(if cfg!(test) { 5 } else { 1 });
 
 /// An inline engine's driver, which moves only while some thread steps it.
 pub(crate) trait InlineDriver: Send + Sync {
@@ -43,6 +47,17 @@ impl Hub {
             }
         }
         true
+    }
+
+    /// Limits count only what the caller holds, so a call that meets one does this and tries again.
+    pub fn catch_up<'a>(&self, peers: impl IntoIterator<Item = &'a Arc<Party>>) {
+        let start = Instant::now();
+        for ledger in peers.into_iter().map(|party| &party.ledger) {
+            ledger.catch_up(|grant| {
+                let left = CATCH_UP.saturating_sub(start.elapsed());
+                self.wait_until(left, || ledger.is_quiet(grant) != Ok(false))
+            });
+        }
     }
 }
 

@@ -146,7 +146,7 @@ impl Engine {
         let backing = self.own_backing(len, place, Role::Pool)?;
         // SAFETY: The backing owns the range.
         unsafe { enrol(&self.desk, backing, Role::Pool) }
-            .map(|memory| Pool::new(memory, slot_bytes))
+            .and_then(|memory| Pool::new(memory, slot_bytes))
     }
 
     /// Cuts the caller's host or GPU memory into as many buffers as fit.
@@ -171,7 +171,7 @@ impl Engine {
             self.callers_backing([(pointer as u64, len)].into_iter(), Box::new(owner), Role::Pool)?;
         // SAFETY: The caller vouches for the range.
         unsafe { enrol(&self.desk, backing, Role::Pool) }
-            .map(|memory| Pool::new(memory, slot_bytes))
+            .and_then(|memory| Pool::new(memory, slot_bytes))
     }
 
     fn callers_backing(

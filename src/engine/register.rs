@@ -102,7 +102,11 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
             tracing::warn!(%error, "over verbs this memory takes other NICs, or the packed path");
         }
         let is_lendable = lendable.is_some();
-        let id = desk.shelve(lendable).ok_or_else(|| {
+        let id = desk.shelve(lendable.clone()).or_else(|| {
+            desk.hub.catch_up(&desk.peers());
+            desk.shelve(lendable)
+        });
+        let id = id.ok_or_else(|| {
             let cause =
                 format!("the engine has {} regions and pools already", settings.max_regions);
             Error::new(ErrorKind::Limit, "register memory", cause)

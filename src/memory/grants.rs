@@ -68,13 +68,17 @@ impl Grants {
     pub fn revoke_all(&self) -> Vec<(Arc<dyn Grantee>, Id)> {
         let mut list = lock(&self.list);
         list.is_closed = true;
-        list.forget_quiet();
         let held = |(peer, grant): &(Weak<dyn Grantee>, Id)| Some((peer.upgrade()?, *grant));
         let grants: Vec<_> = list.entries.iter().filter_map(held).collect();
+        list.forget_quiet();
         drop(list);
         for (peer, grant) in &grants {
-            peer.ledger().expect_release();
-            peer.revoke(*grant);
+            if peer.ledger().is_quiet(*grant) == Ok(false) {
+                peer.ledger().expect_release();
+                peer.revoke(*grant);
+            }
+            // A quiet grant holds the memory until then.
+            peer.ledger().collect();
         }
         grants
     }

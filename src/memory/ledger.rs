@@ -42,6 +42,8 @@ struct Book {
     ids: Ids,
     entries: Vec<Option<(Id, Arc<Memory>)>>,
     limit: usize,
+    /// A revocation that a caller at a limit has waited for in vain.
+    overdue: Id,
     closed: bool,
 }
 
@@ -61,6 +63,7 @@ impl Ledger {
                 ids: Ids::new(limit),
                 entries: Vec::new(),
                 limit,
+                overdue: Id::NONE,
                 closed: false,
             }),
         }
@@ -77,7 +80,12 @@ impl Ledger {
             return Err(Error::new(ErrorKind::PeerLost, "make a grant", "the peer has gone"));
         }
         let Some(id) = book.ids.take() else {
-            let cause = format!("this peer already has {} grants", book.limit);
+            let cause = match self.being_revoked(&book).count() {
+                0 => format!("this peer already has {} grants", book.limit),
+                count => {
+                    format!("{count} of this peer's {} grants are still being revoked", book.limit)
+                }
+            };
             return Err(Error::new(ErrorKind::Limit, "make a grant", cause)
                 .remedy("revoke some, or raise max_grants"));
         };
@@ -87,6 +95,24 @@ impl Ledger {
         book.entries[id.index()] = Some((id, Arc::clone(memory)));
         self.live.open(id, window);
         Ok(id)
+    }
+
+    fn being_revoked<'a>(&'a self, book: &'a Book) -> impl Iterator<Item = Id> + 'a {
+        book.entries.iter().flatten().map(|&(id, _)| id).filter(|&id| self.window(id).is_none())
+    }
+
+    /// For a caller at a limit: frees the entries, and the memory, of grants that it has let go.
+    ///
+    /// `wait` says whether a grant became quiet in time. While one has not, nobody waits again.
+    pub fn catch_up(&self, mut wait: impl FnMut(Id) -> bool) {
+        let book = lock(&self.book);
+        let is_stuck = self.is_quiet(book.overdue) == Ok(false);
+        let revoking: Vec<_> = self.being_revoked(&book).filter(|_| !is_stuck).collect();
+        drop(book);
+        if let Some(overdue) = revoking.into_iter().find(|&id| !wait(id)) {
+            lock(&self.book).overdue = overdue;
+        }
+        self.collect();
     }
 
     /// The window of a live grant.
@@ -151,8 +177,9 @@ impl Ledger {
 
     /// For the home driver: no byte of this grant can land any more.
     pub fn retire(&self, id: Id) {
-        self.quiet.raise(id.index(), id.0);
+        // In this order, so that whoever sees it quiet can collect it.
         self.retired.push(id.index());
+        self.quiet.raise(id.index(), id.0);
     }
 
     /// For the home driver: whether to tell the control thread of what it has just retired.

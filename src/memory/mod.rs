@@ -12,6 +12,7 @@ pub(crate) mod pool;
 pub(crate) mod recall;
 pub(crate) mod region;
 mod rights;
+pub(crate) mod room;
 pub(crate) mod segments;
 pub(crate) mod span;
 pub(crate) mod window;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::Place;
 use super::region::Memory;
+use super::room::check_room;
 use crate::error::{Error, ErrorKind, Rejection, Result};
 use crate::sync::ring::SlotRing;
 
@@ -29,14 +30,16 @@ struct Slots {
 
 impl Pool {
     /// Cuts writable `memory` into as many slots as fit: at least 1, and at most [`MAX_SLOTS`].
-    pub(crate) fn new(memory: Arc<Memory>, slot_bytes: usize) -> Self {
+    pub(crate) fn new(memory: Arc<Memory>, slot_bytes: usize) -> Result<Self> {
         let slots = memory.len / slot_bytes as u64;
         assert!(
             memory.writable
                 && slot_bytes <= MAX_SLOT_BYTES
                 && (1..=MAX_SLOTS as u64).contains(&slots)
         );
-        Self(Arc::new(Slots { memory, free: SlotRing::new(slots as u32), slot_bytes }))
+        let ring_bytes = slots.next_power_of_two() as usize * size_of::<u64>();
+        check_room(ring_bytes, "make a pool", "ask for fewer slots")?;
+        Ok(Self(Arc::new(Slots { memory, free: SlotRing::new(slots as u32), slot_bytes })))
     }
 
     /// Leases a buffer, with its length set to its capacity. It takes no lock and allocates nothing.
@@ -214,9 +217,13 @@ impl Buf {
     ///
     /// # Errors
     ///
-    /// If the GPU fails.
+    /// If there is not enough memory, or the GPU fails.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.len()];
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(self.len()).map_err(|cause| {
+            Error::new(ErrorKind::OutOfMemory, format!("copy {self:?} out"), cause)
+        })?;
+        bytes.resize(self.len(), 0);
         self.memory().read(self.offset(), &mut bytes)?;
         Ok(bytes)
     }

@@ -240,7 +240,8 @@ impl Submit for Read<'_> {
 
 /// Many writes from regions, to any peers, as one submission with one token.
 ///
-/// Either all are accepted or none is. It takes a slot of the port for each write and one more. It
+/// Either all are accepted or none is. It takes a slot of the port for each write and one more, so
+/// a port that is not that deep is always [`Full`](Rejection::Full) for it. It
 /// completes when all have ended, with the first fault and that write's peer, or with the total
 /// of their bytes. One that fails does not stop the others.
 #[derive(Clone, Copy, Debug)]

@@ -21,9 +21,10 @@ use slots::{Ready, Slots, Stage};
 
 use crate::config::Drive;
 use crate::driver::hub::{Hub, Mailbox};
-use crate::driver::ports::{DriverEnd, MAX_DEPTH, MAX_PORTS, PortShared, join};
+use crate::driver::ports::{DriverEnd, MAX_DEPTH, MAX_PORTS, PortShared, SLOT_BYTES, join};
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::memory::region::EngineId;
+use crate::memory::room::check_room;
 use crate::op::Operation;
 use crate::poller::{Pollers, Stepper};
 use crate::sync::biased::Owner;
@@ -92,6 +93,9 @@ impl Port {
             let cause = format!("its depth is {depth}, and must be from 1 to {MAX_DEPTH}");
             return Err(refuse(ErrorKind::InvalidInput, cause));
         }
+        let slot_bytes =
+            MAX_WHOLE_BYTES + size_of::<slots::Slot>() + hub.mailboxes.len() * SLOT_BYTES;
+        check_room(depth * slot_bytes, "open a port", "lower its depth")?;
         let copies = Arc::new(Mapping::anonymous(depth * MAX_WHOLE_BYTES)?);
         // Relaxed: it only has to be unique.
         let shared = PortShared::new(PORTS.fetch_add(1, Ordering::Relaxed), depth);

@@ -24,6 +24,7 @@ use rails::Rails;
 use receiving::Receiving;
 use revocation::Revocations;
 use sending::Sending;
+pub(super) use stream::KEPT_SLOT_BYTES;
 use stream::Stream;
 
 use super::context::Context;

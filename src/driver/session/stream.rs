@@ -12,7 +12,7 @@ use crate::transport::{Lane, Link, MIN_SLOT_BYTES};
 use crate::wire::frame::{Frame, MAX_FRAME_BYTES, WORD_BYTES, framed_bytes};
 
 /// The size of a kept slot.
-const KEPT_SLOT_BYTES: usize = 4096;
+pub(crate) const KEPT_SLOT_BYTES: usize = 4096;
 
 pub(super) struct Stream {
     /// Slots, the open one among them. Without resumption there is only that one.

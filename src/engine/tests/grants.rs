@@ -213,3 +213,54 @@ fn closing_a_region_leaves_the_grants_of_others() {
     assert_error(write(&kept), ErrorKind::Fault(Fault::Revoked), &[]);
     write(&other).unwrap();
 }
+
+#[test]
+fn limits_count_no_grant_or_region_that_was_dropped() {
+    for drive in [Drive::Thread, Drive::Inline] {
+        let small = builder().set("max_grants", "2").unwrap().set("max_regions", "2").unwrap();
+        let engine = start(small.drive(drive));
+        let (peer, _idle) = (engine.myself().unwrap(), engine.port(1).unwrap());
+        let region = engine.adopt([0; 8]).unwrap();
+        (0..2000).for_each(|_| drop(peer.grant(&region, Rights::READ).unwrap()));
+        for _ in 0..200 {
+            drop(peer.grant(&engine.adopt([0; 8]).unwrap(), Rights::READ).unwrap());
+        }
+        let _held = [(); 2].map(|()| peer.grant(&region, Rights::READ).unwrap());
+        assert_error(peer.grant(&region, Rights::READ), ErrorKind::Limit, &["already has 2"]);
+    }
+}
+
+/// The pages are unmapped as soon as their owner is dropped, so a later touch ends the test.
+#[test]
+fn handles_can_be_dropped_in_any_order_under_a_write_and_a_message() {
+    let random = std::cell::RefCell::new(fastrand::Rng::with_seed(1));
+    for _ in 0..6 {
+        on_every_pair(|engine, writer| {
+            let (to_owner, peer) = join(&writer, &engine);
+            let (len, (witness, is_released)) = (4 << 20, Witness::new());
+            let pages = crate::sys::os::memory::Mapping::anonymous(len as usize).unwrap();
+            #[allow(unsafe_code)]
+            // SAFETY: The mapping is the owner.
+            let region =
+                unsafe { engine.register(pages.span().ptr, len, (pages, witness)) }.unwrap();
+            let grant = peer.grant(&region, Rights::WRITE).unwrap();
+            let (mut port, mut theirs) = (engine.port(1).unwrap(), writer.port(2).unwrap());
+            let source = writer.allocate(len, Place::Host).unwrap();
+            port.submit(Receive::new(&region)).unwrap();
+            theirs
+                .submit(Write::new(&source, &to_owner.import(grant.descriptor()).unwrap()))
+                .unwrap();
+            theirs.submit(Message::new(&to_owner, &source)).unwrap();
+            let mut handles: [Box<dyn std::any::Any>; 5] = [
+                Box::new(engine),
+                Box::new(peer),
+                Box::new(region),
+                Box::new(grant),
+                Box::new(port),
+            ];
+            random.borrow_mut().shuffle(&mut handles);
+            drop(handles);
+            eventually("the owner is dropped", is_released);
+        });
+    }
+}

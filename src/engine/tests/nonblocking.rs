@@ -192,3 +192,9 @@ fn a_completion_names_its_peer_after_that_is_lost_and_forgotten() {
     assert_eq!(server.known_peer(id), Some(peer));
     assert_eq!(server.known_peer(u64::MAX.into()), None);
 }
+
+#[test]
+fn an_endless_list_of_cores_is_refused() {
+    let nic = Nic::select("tcp").unwrap().cores(0..);
+    assert_error(builder().nic(nic).start(), ErrorKind::Config, &["more than"]);
+}

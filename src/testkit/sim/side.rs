@@ -77,7 +77,8 @@ impl Side {
         Self {
             ports: [pick(random, &[6, 16, 48]), 4].map(|depth| Some(stand.port(depth))),
             regions,
-            pool: Pool::new(stand.memory(arena, Place::Host, false, bufs.range()), BUF_BYTES as _),
+            pool: Pool::new(stand.memory(arena, Place::Host, false, bufs.range()), BUF_BYTES as _)
+                .unwrap(),
             trigger: Trigger::new(),
             seats: vec![Seat::default(); stand.drivers.len()],
             frozen_until_ns: 0,
