@@ -6,15 +6,16 @@
 #include <sys/mman.h>
 
 static side a, b;
+static spinlane_plan *plan;
 
 // The owner registers pages that the test can unmap, and the writer writes them without end.
 static void start(const char *transport, const char *drive, spinlane_token *write) {
     spinlane_builder *builder;
-    spinlane_plan *plan;
     char text[256];
     OK(spinlane_builder_new(&builder));
     OK(spinlane_builder_ignore_environment(builder));
     OK(spinlane_builder_set(builder, "transport", transport));
+    OK(spinlane_builder_set(builder, "linger", "5ms"));
     OK(spinlane_engine_start(builder, &a.engine));
     OK(spinlane_builder_set(builder, "listen", "127.0.0.1:0"));
     OK(spinlane_builder_set(builder, "drive", drive));
@@ -34,13 +35,7 @@ static void start(const char *transport, const char *drive, spinlane_token *writ
     OK(spinlane_region_allocate(a.engine, REGION_BYTES, SPINLANE_HOST, &a.region));
     OK(spinlane_region_write(a.region, 0, "x", 1));
 
-    enum { PAGES = 1 << 20 };
-    uint32_t *pages = calloc(PAGES, sizeof *pages);
-    spinlane_pages layout = {.size = sizeof layout, .page_bytes = REGION_BYTES};
-    OK(spinlane_plan_pages(&layout, pages, pages, PAGES, &plan));
-    free(pages);
     OK(spinlane_submit(a.port, OP(.kind = SPINLANE_OP_WRITE, .region = a.region, .remote = a.remote, .plan = plan), write));
-    OK(spinlane_close(plan));
     while (!*(volatile unsigned char *)b.bytes) PENDING(spinlane_next(b.port, 100000, NULL));
 }
 
@@ -98,11 +93,17 @@ static void revoke_with_a_full_port(const char *transport, const char *drive, in
 }
 
 int main(void) {
+    enum { PAGES = 1 << 22 };
+    uint32_t *pages = calloc(PAGES, sizeof *pages);
+    spinlane_pages layout = {.size = sizeof layout, .page_bytes = REGION_BYTES};
+    OK(spinlane_plan_pages(&layout, pages, pages, PAGES, &plan));
+    free(pages);
     for (unsigned setup = 0; setup < 4; setup++) {
         const char *transport = setup & 1 ? "tcp" : "shm", *drive = setup & 2 ? "inline" : "thread";
         for (int way = 0; way < 3; way++) revoke_with_a_full_port(transport, drive, way);
         // Every choice of the first two, which decide when the memory goes.
         for (unsigned order = 0; order < 20; order++) close_in_order(transport, drive, order + 20 * (order % 6));
     }
+    OK(spinlane_close(plan));
     return 0;
 }
