@@ -7,7 +7,6 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use pyo3::prelude::*;
 
 use super::background::Background;
-use super::patience::Patience;
 
 /// What keeps the bytes of Python objects where they are. Dropping it takes no GIL.
 pub type Holder = Arc<Py<PyAny>>;
@@ -40,11 +39,5 @@ impl Drop for Owner {
 impl Release {
     pub fn comes_within(&self, timeout: Duration) -> bool {
         self.0.recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected)
-    }
-
-    pub fn wait(&self, patience: &mut Patience) -> PyResult<()> {
-        patience.until("the engine to finish with the memory", |slice| {
-            self.comes_within(slice).then_some(())
-        })
     }
 }

@@ -133,20 +133,26 @@ impl Patience {
             if let Some(value) = attempt(self.left().min(SLICE)) {
                 return Ok(Some(value));
             }
-            let waited = self.start.elapsed();
-            if waited >= self.timeout {
+            if self.has_run_out() {
                 return Ok(None);
             }
-            if waited >= self.next_signals {
-                self.next_signals = waited + SIGNAL_INTERVAL;
-                match Python::try_attach(|py| py.check_signals()) {
-                    Some(Err(error)) if self.defers && self.deferred.is_none() => {
-                        self.deferred = Some(error);
-                    }
-                    Some(Err(error)) => return Err(error),
-                    _ => {}
-                }
+            self.hear_signals()?;
+        }
+    }
+
+    /// Runs Python's signal handlers, if it is time to. No lock may be held across this call.
+    pub fn hear_signals(&mut self) -> PyResult<()> {
+        let waited = self.start.elapsed();
+        if waited < self.next_signals {
+            return Ok(());
+        }
+        self.next_signals = waited + SIGNAL_INTERVAL;
+        match Python::try_attach(|py| py.check_signals()) {
+            Some(Err(error)) if self.defers && self.deferred.is_none() => {
+                self.deferred = Some(error);
+                Ok(())
             }
+            outcome => outcome.unwrap_or(Ok(())),
         }
     }
 

@@ -8,14 +8,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
-use pyo3::PyResult;
-
 use super::background::Polled;
 use super::lock;
-use super::patience::{Patience, nap};
+use super::patience::nap;
 use super::pool::Lease;
 use crate::{Completion, Engine, Fault, Path, PeerId, Port, Rejected, Token};
+use crossbeam_channel::{Receiver, Sender, unbounded};
 
 /// A number that no other thread of the process ever has.
 fn this_thread() -> u64 {
@@ -171,12 +169,6 @@ impl Flight {
 
     pub fn shares_port_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.port, &other.port)
-    }
-
-    /// A timeout says that `awaited` did not come.
-    pub fn wait_as(&self, awaited: &str, patience: &mut Patience) -> PyResult<Outcome> {
-        let start = Instant::now();
-        patience.until(awaited, |slice| self.rest(start, slice))
     }
 
     /// Waits for at most `slice`, as part of a wait that began at `start`.

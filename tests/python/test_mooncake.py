@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import signal
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -145,37 +147,210 @@ def test_a_restarted_peer_is_connected_again():
         assert a.engine.send_probe(name) == -102
 
 
-def test_a_frozen_peer_times_a_call_out_and_holds_no_registration_up(monkeypatch, caplog):
-    program = """
-import ctypes, spinlane.mooncake
+PEER = """
+import ctypes, sys, spinlane.mooncake
 engine, memory = spinlane.mooncake.TransferEngine(), ctypes.create_string_buffer(1 << 16)
-engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+engine.initialize("127.0.0.1", "P2PHANDSHAKE", sys.argv[1], "")
 engine.register_memory(at := ctypes.addressof(memory), 1 << 16)
 print(engine.get_rpc_port(), at, flush=True)
-name, address = input().split()
-print(engine.transfer_sync_read(name, at, int(address), 1), flush=True)
-input()
+for line in sys.stdin:
+    name, *addresses = line.split()
+    pieces = [at] * len(addresses), list(map(int, addresses)), [1] * len(addresses)
+    print(engine.batch_transfer_sync_read(name, *pieces), flush=True)
 """
-    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "3")
-    a, more = Side("tcp", 1).registered(), np.zeros(8)
+
+
+class Other:
+    """A drop-in in another process, with registered memory."""
+
+    def __init__(self, process):
+        self.process = process
+        port, self.at = map(int, process.stdout.readline().split())
+        self.name = f"127.0.0.1:{port}"
+
+    def read(self, name, addresses):
+        print(name, *addresses, file=self.process.stdin, flush=True)
+        return int(self.process.stdout.readline())
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def wake(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+@pytest.fixture
+def other(protocol, monkeypatch):
+    """No timeout ends a wait for it, so a call that waits for it while it is frozen hangs."""
+    for setting in ("SPINLANE_PEER_TIMEOUT", "SPINLANE_DEADLINE"):
+        monkeypatch.setenv(setting, "1h")
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "3600")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    patient = os.environ | {"MC_TRANSFER_TIMEOUT": str(PATIENCE_S)}
-    with subprocess.Popen([sys.executable, "-c", program], env=patient, **pipes) as b:
-        try:
-            port, at = map(int, b.stdout.readline().split())
-            print(a.name, a.at, file=b.stdin, flush=True)
-            assert b.stdout.readline() == "0\n"
-            assert a.engine.transfer_sync_write(f"127.0.0.1:{port}", a.at, at, 1 << 16) == 0
-            b.send_signal(signal.SIGSTOP)
-            os.waitpid(b.pid, os.WUNTRACED)
-            assert a.engine.transfer_sync_write(f"127.0.0.1:{port}", a.at, at, 1 << 16) == -1
-            assert "in vain for the transfer" in caplog.text
-            assert a.engine.register_memory(more.ctypes.data, 8) == 0
-            assert a.engine.unregister_memory(a.at) == 0
-            b.send_signal(signal.SIGCONT)
-            assert a.engine.send_probe(f"127.0.0.1:{port}") == 0
-        finally:
-            b.kill()
+    with subprocess.Popen([sys.executable, "-c", PEER, protocol], **pipes) as process:
+        yield Other(process)
+        process.kill()
+
+
+def test_a_frozen_peer_times_only_its_own_calls_out(protocol, other, monkeypatch, caplog):
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "3")
+    a = Side(protocol, 1).registered()
+    assert a.engine.transfer_sync_write(other.name, a.at, other.at, 1 << 16) == 0
+    other.freeze()
+    assert a.engine.transfer_sync_write(other.name, a.at, other.at, 1 << 16) == -1
+    assert "in vain for the transfer" in caplog.text
+    assert a.engine.send_probe(other.name) == -102
+    other.wake()
+    assert a.engine.send_probe(other.name) == 0
+
+
+def test_a_frozen_peer_holds_up_no_call_that_is_not_for_it(protocol, other):
+    a, healthy = Side(protocol, 1), Side(protocol, 0).registered()
+    addresses = range(a.at, a.at + 4000)
+    assert a.engine.batch_register_memory(addresses, [1] * 4000) == 0
+    assert other.read(a.name, addresses) == 0
+    other.freeze()
+    assert a.engine.batch_unregister_memory(addresses) == 0
+    assert a.engine.batch_register_memory(addresses, [1] * 4000) == 0
+    assert a.engine.batch_unregister_memory(addresses) == 0
+    a.registered()
+    assert a.engine.transfer_sync_write(healthy.name, a.at, healthy.at, 1 << 16) == 0
+    assert healthy.engine.transfer_sync_read(a.name, healthy.at, a.at, 1 << 16) == 0
+    assert healthy.engine.send_probe(a.name) == 0
+    other.wake()
+    assert other.read(a.name, addresses) == 0
+
+
+def test_unregistering_ends_a_transfer_with_a_frozen_peer(protocol, other):
+    a = Side(protocol, 1).registered()
+    assert a.engine.transfer_sync_read(other.name, a.at, other.at, 1 << 16) == 0
+    other.freeze()
+    with ThreadPoolExecutor() as threads:
+        read = threads.submit(a.engine.transfer_sync_read, other.name, a.at, other.at, 1 << 16)
+        assert not wait([read], 0.3).done
+        assert a.engine.unregister_memory(a.at) == 0
+        a.memory[:] = 7
+        assert read.result(PATIENCE_S) == -1
+    other.wake()
+    assert a.engine.send_probe(other.name) == 0
+    assert (a.memory == 7).all()
+
+
+@pytest.mark.parametrize("is_connected", [False, True])
+def test_ctrl_c_ends_a_call_and_loses_nothing(protocol, other, is_connected):
+    a = Side(protocol, 1).registered()
+    calls = [
+        lambda: a.engine.send_probe(other.name),
+        lambda: a.engine.transfer_sync_write(other.name, a.at, other.at, 1 << 16),
+    ]
+    assert not is_connected or calls[1]() == 0
+    other.freeze()
+    for call in calls:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+            call()
+    other.wake()
+    assert [call() for call in calls] == [0, 0]
+
+
+def test_a_call_does_not_reach_what_is_registered_after_it_began(monkeypatch, caplog):
+    """The call is held up on its way, by a relay that has not started."""
+    monkeypatch.setenv("SPINLANE_SECRET", "a relay needs one")
+    a, b = Side("tcp", 1).registered(), Side("tcp", 0).registered()
+
+    def copy(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+
+    def relay(near):
+        far = socket.create_connection(("127.0.0.1", b.engine.get_rpc_port()))
+        for ends in ((near, far), (far, near)):
+            threading.Thread(target=copy, args=ends, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
+        name = f"127.0.0.1:{listener.getsockname()[1]}"
+        write = threads.submit(a.engine.transfer_sync_write, name, a.at, b.at, 1 << 16)
+        first, _ = listener.accept()
+        time.sleep(2)
+        assert b.engine.unregister_memory(b.at) == 0
+        b.registered()
+        relay(first)
+        listener.settimeout(0.1)
+        while not write.done():
+            with contextlib.suppress(TimeoutError):
+                relay(listener.accept()[0])
+    assert write.result() == -1 and not b.memory.any()
+    assert "that the peer has registered" in caplog.text
+    assert a.engine.transfer_sync_write(name, a.at, b.at, 1 << 16) == 0
+
+
+@pytest.mark.parametrize("message", [b"", b"\xff" * 9, bytes(2000), bytes(1 << 24)], ids=len)
+@pytest.mark.parametrize("stays", [False, True])
+def test_a_stray_message_costs_only_its_sender(protocol, message, stays, monkeypatch):
+    monkeypatch.setenv("SPINLANE_PEER_TIMEOUT", "1h")
+    a, b = Side(protocol, 1).registered(), Side(protocol, 0).registered()
+    with spinlane.Engine() as stray:
+        peer = stray.connect(b.name)
+        with contextlib.suppress(spinlane.Fault):
+            peer.send(message).wait(PATIENCE_S)
+        if stays:
+            with pytest.raises(spinlane.Fault):
+                peer.receive_bytes(PATIENCE_S)
+    assert a.engine.transfer_sync_write(b.name, a.at, b.at, 1 << 16) == 0
+    assert b.memory.all()
+
+
+def test_a_peer_that_reads_no_answers_is_closed(monkeypatch):
+    monkeypatch.setenv("SPINLANE_INBOX_BYTES", "64KiB")
+    a, b = Side("tcp", 1).registered(), Side("tcp", 0).registered()
+    probe = bytes(5)
+    with spinlane.Engine() as deaf, pytest.raises(spinlane.Fault):
+        peer = deaf.connect(b.name)
+        while True:
+            [peer.send(probe) for _ in range(500)][-1].wait(PATIENCE_S)
+    assert a.engine.transfer_sync_write(b.name, a.at, b.at, 1 << 16) == 0
+
+
+def test_more_peers_than_the_first_pool_has_buffers_for():
+    b, probe = Side("tcp", 0), bytes(5)
+    with contextlib.ExitStack() as stack:
+        engines = [stack.enter_context(spinlane.Engine(idle="sleep")) for _ in range(70)]
+        for peer in [engine.connect(b.name) for engine in engines]:
+            peer.send(probe)
+            assert peer.receive_bytes(PATIENCE_S)
+
+
+def test_tens_of_thousands_of_buffers(monkeypatch):
+    count = 40_000
+    for limit in ("SPINLANE_MAX_REGIONS", "SPINLANE_MAX_GRANTS"):
+        monkeypatch.setenv(limit, str(2 * count))
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "240")
+    a, b = Side("tcp", 1, count).registered(), Side("tcp", 0, count)
+    offsets, lengths = np.arange(count, dtype=np.uint64)[::-1], np.ones(count, np.uint64)
+    assert b.engine.batch_register_memory(b.at + offsets, lengths) == 0
+    pieces = (b.name, a.at + offsets, b.at + offsets, lengths)
+    assert a.engine.batch_transfer_sync_write_arrays(*pieces) == 0
+    assert b.memory.all()
+    assert b.engine.batch_unregister_memory(b.at + offsets[1000:]) == 0
+    assert all(b.engine.unregister_memory(int(b.at + at)) == 0 for at in offsets[:1000])
+    assert a.engine.batch_transfer_sync_write_arrays(*pieces) == -1
+
+
+def test_too_much_is_refused(monkeypatch, caplog):
+    monkeypatch.setenv("SPINLANE_MAX_GRANTS", "4")
+    a, b = Side("tcp", 1).registered(), Side("tcp", 0)
+    huge = np.broadcast_to(np.uint64(1), 1 << 36)
+    assert a.engine.batch_transfer_sync_write_arrays(b.name, huge, huge, huge) == -1
+    assert a.engine.batch_register_memory(huge, huge) == -1
+    assert a.engine.batch_unregister_memory(range(1 << 36)) == -1
+    addresses = range(b.at, b.at + 5000)
+    assert b.engine.batch_register_memory(addresses, [1] * 5000) == -1
+    assert "raise max_regions" in caplog.text
+    assert b.engine.batch_register_memory(addresses[:5], [1] * 5) == 0
+    assert a.engine.batch_transfer_sync_write(b.name, [a.at] * 5, addresses[:5], [1] * 5) == -1
+    assert "raise max_grants" in caplog.text
+    assert a.engine.batch_transfer_sync_write(b.name, [a.at] * 4, addresses[:4], [1] * 4) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,310 +1,304 @@
-//! What this engine and its peers have registered, kept current by messages.
+//! The thread that answers peers' lookups, and takes in their answers to ours.
 //!
-//! A peer subscribes once and gets a grant for every region. From then on each change is pushed to
-//! it, and a registration returns only after every subscriber has acknowledged it. So a transfer
-//! that starts afterwards finds the memory, and none is ever retried: one that holds an old grant
-//! fails, and cannot reach what is registered at that address later.
-//!
-//! Callers and the thread that receives the messages share one lock, which also orders the messages.
+//! It never waits for one peer. Each has one receive and at most one send in the thread's port, and
+//! its own backlog, so a peer that is paused or sends nonsense costs the others nothing.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
-use std::time::Duration;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, Sender, unbounded};
 use pyo3::PyResult;
-use serde::{Deserialize, Serialize};
 
-use super::table::{Row, Table};
+use super::imports::Imports;
+use super::note::{Entry, Lookup, MAX_ADDRESSES, MAX_LIST_BYTES, Note, encode};
+use super::registry::{Own, Registry};
 use crate::python::lock;
-use crate::python::owner::Release;
-use crate::python::patience::Patience;
 use crate::python::runtime::Runtime;
 use crate::{
-    Buf, Completion, Descriptor, Fault, Grant, Message, Peer, PeerId, Place, Port, Receive, Region,
-    Remote, Rights, Token,
+    Buf, Completion, Engine, Fault, Grant, Message, Peer, PeerId, Place, Pool, Port, Receive,
+    Rights, Signal, Token,
 };
 
-/// How long a peer may take to make room for a note.
-const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// Room for 4,095 peers.
+const PORT_DEPTH: usize = 8192;
 
-/// How often lost peers are forgotten while no message comes.
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// The buffers of the first pool. Each further one has twice as many as the last.
+const FIRST_POOL_SLOTS: usize = 64;
 
-const SEND_DEPTH: usize = 256;
+/// A peer with more unanswered lookups is not reading the answers.
+const MAX_BACKLOG: usize = 4096;
 
-/// Variants are only ever added at the end.
-#[derive(Serialize, Deserialize)]
-enum Note {
-    Subscribe,
-    Added {
-        address: u64,
-        descriptor: Descriptor,
-    },
-    Removed {
-        address: u64,
-    },
-    /// All changes up to this version have been sent.
-    Current(u64),
-    Acknowledged(u64),
-    Probe(u64),
-    Answer(u64),
-}
+/// The signal by which other threads wake this one.
+const WAKE: u32 = 0;
 
-pub type Own = (Region, Release);
-
-/// Ours, and a peer's.
-pub type Tables = (Arc<Table<Own>>, Arc<Table<Remote>>);
-
-struct Contact {
-    peer: Peer,
-    /// Once it has subscribed: its grants by address, and the version that it has acknowledged.
-    grants: Option<HashMap<u64, Grant>>,
-    acknowledged: u64,
-    /// Once we have subscribed: what it has registered, and whether all of that has come.
-    table: Option<Arc<Table<Remote>>>,
-    is_current: bool,
-    /// How many probes it has been sent, and has answered.
-    probes: u64,
-    answers: u64,
-}
-
-struct State {
-    own: Arc<Table<Own>>,
-    version: u64,
-    contacts: HashMap<PeerId, Contact>,
-    outbox: Outbox,
-}
+/// A registration's address, and when it was made.
+type Key = (u64, Instant);
 
 pub struct Directory {
-    state: Mutex<State>,
-    changed: Condvar,
-}
-
-/// Sends notes. A peer that would miss one is closed, since its table would be stale.
-struct Outbox {
-    port: Port,
-    /// Where each note in flight goes.
-    addressees: HashMap<Token, Peer>,
-}
-
-impl Outbox {
-    fn send(&mut self, peer: &Peer, note: &Note) {
-        self.collect();
-        let token = postcard::to_stdvec(note).ok().and_then(|bytes| {
-            self.port.submit(Message::bytes(peer, &bytes).timeout(SEND_TIMEOUT)).ok()
-        });
-        match token {
-            Some(token) => drop(self.addressees.insert(token, peer.clone())),
-            None => peer.close(),
-        }
-    }
-
-    /// Takes the completions that there are, and waits for one if the port is full.
-    fn collect(&mut self) {
-        let patience = |port: &Port| if port.room() == 0 { Duration::MAX } else { Duration::ZERO };
-        while let Some(completion) = self.port.next(patience(&self.port)) {
-            let peer = self.addressees.remove(&completion.token);
-            peer.iter().filter(|_| completion.result.is_err()).for_each(Peer::close);
-        }
-    }
-}
-
-impl Contact {
-    fn of<'a>(contacts: &'a mut HashMap<PeerId, Self>, peer: &Peer) -> &'a mut Self {
-        contacts.entry(peer.id()).or_insert_with(|| Self {
-            peer: peer.clone(),
-            grants: None,
-            acknowledged: 0,
-            table: None,
-            is_current: false,
-            probes: 0,
-            answers: 0,
-        })
-    }
-
-    /// Grants these regions, if the peer has subscribed.
-    fn publish(&mut self, outbox: &mut Outbox, rows: &[Row<Own>], version: u64) {
-        let Some(grants) = &mut self.grants else { return };
-        for Row { address, item: (region, _), .. } in rows {
-            let grant = match self.peer.grant(region, Rights::READ | Rights::WRITE) {
-                Ok(grant) => grant,
-                Err(_) if self.peer.fault().is_some() => return,
-                Err(error) => {
-                    tracing::error!(%error, peer = self.peer.name(), "closing a peer");
-                    return self.peer.close();
-                }
-            };
-            let descriptor = grant.descriptor().clone();
-            outbox.send(&self.peer, &Note::Added { address: *address, descriptor });
-            grants.insert(*address, grant);
-        }
-        outbox.send(&self.peer, &Note::Current(version));
-    }
-
-    fn is_behind(&self, version: u64) -> bool {
-        self.grants.is_some() && self.acknowledged < version && self.peer.fault().is_none()
-    }
-}
-
-/// Takes a message that is too long to be a note, which would otherwise stay first in line.
-fn discard(runtime: &Weak<Runtime>, port: &mut Port, len: u64) -> Option<Completion> {
-    let sink = runtime.upgrade()?.engine().ok()?.allocate(len, Place::Host).ok()?;
-    port.submit(Receive::new(&sink).timeout(SWEEP_INTERVAL)).ok()?;
-    port.next(Duration::MAX)
+    pub registry: Registry,
+    imports: Mutex<HashMap<PeerId, Arc<Imports>>>,
+    closed: Sender<Vec<Key>>,
+    waker: Mutex<(Port, Peer)>,
 }
 
 impl Directory {
-    /// Starts the thread that receives notes. It ends with the engine.
+    /// Starts the thread, and one that wakes it when peers come. Both end with the engine.
     pub fn start(runtime: &Arc<Runtime>) -> PyResult<Arc<Self>> {
-        let (engine, runtime) = (runtime.engine()?, Arc::downgrade(runtime));
-        let weak = runtime.clone();
-        let find = move |id| weak.upgrade()?.engine().ok()?.peer(id);
-        let outbox = Outbox { port: engine.port(SEND_DEPTH)?, addressees: HashMap::new() };
-        let state = State { own: Table::empty(), version: 1, contacts: HashMap::new(), outbox };
-        let directory = Arc::new(Self { state: Mutex::new(state), changed: Condvar::new() });
-        let (mut port, pool) =
-            (engine.port(1)?, engine.pool(1, Message::MAX_COPIED_BYTES, Place::Host)?);
-        let shared = directory.clone();
-        let serve = move || -> Option<()> {
-            loop {
-                port.submit(Receive::new(pool.take().ok()?)).ok()?;
-                let completion = std::iter::repeat_with(|| {
-                    shared.sweep();
-                    port.next(SWEEP_INTERVAL)
-                })
-                .find_map(|completion| completion)?;
-                let (result, peer) = (completion.result, completion.peer.and_then(&find));
-                let bytes = result.ok().and(completion.buf.as_ref().and_then(Buf::as_slice));
-                match (peer, bytes.and_then(|bytes| postcard::from_bytes(bytes).ok())) {
-                    (Some(peer), Some(note)) => shared.take(&peer, note),
-                    (Some(peer), None) => peer.close(),
-                    (None, _) => {}
-                }
-                if let Err(Fault::TooShort { needed }) = result {
-                    discard(&runtime, &mut port, needed);
-                }
-            }
+        let (engine, (closed, closings)) = (runtime.engine()?, unbounded());
+        let waker = Mutex::new((engine.port(8)?, engine.myself()?));
+        let (registry, imports) = Default::default();
+        let directory = Arc::new(Self { registry, imports, closed, waker });
+        let server = Server {
+            directory: directory.clone(),
+            port: engine.port(PORT_DEPTH)?,
+            pools: vec![pool(engine, 0)?],
+            contacts: HashMap::new(),
+            awaited: HashMap::new(),
+            closings,
         };
-        std::thread::Builder::new().name("spinlane-table".into()).spawn(serve)?;
+        let thread = |name: &str| std::thread::Builder::new().name(name.into());
+        let (served, watched, woken) = (runtime.clone(), runtime.clone(), directory.clone());
+        thread("spinlane-table").spawn(move || server.run(served.engine().ok()?))?;
+        thread("spinlane-peers").spawn(move || -> Option<()> {
+            loop {
+                watched.engine().ok()?.next_event(Duration::MAX)?;
+                woken.wake();
+            }
+        })?;
         Ok(directory)
     }
 
-    fn sweep(&self) {
-        let mut state = lock(&self.state);
-        state.outbox.collect();
-        state.contacts.retain(|_, contact| contact.peer.fault().is_none());
+    fn wake(&self) {
+        let (port, myself) = &mut *lock(&self.waker);
+        port.drain().for_each(drop);
+        // If the port is full, an earlier signal is still on its way.
+        port.submit(Signal::raise(myself, WAKE)).ok();
     }
 
-    fn take(&self, peer: &Peer, note: Note) {
-        let State { own, version, contacts, outbox } = &mut *lock(&self.state);
-        let contact = Contact::of(contacts, peer);
-        match (note, &mut contact.table) {
-            (Note::Subscribe, _) if contact.grants.is_none() => {
-                contact.grants = Some(HashMap::new());
-                contact.publish(outbox, own.rows(), *version);
+    pub fn imports(&self, peer: &Peer) -> Arc<Imports> {
+        let mut imports = lock(&self.imports);
+        imports.entry(peer.id()).or_insert_with(|| Imports::new(peer.clone())).clone()
+    }
+
+    /// Tells the peers that had found these registrations, and waits for none.
+    pub fn withdraw(&self, rows: &[Own]) {
+        self.closed.send(rows.iter().map(|row| (row.address, row.item.made)).collect()).ok();
+        self.wake();
+    }
+}
+
+/// A peer, as this thread serves it.
+struct Contact {
+    imports: Arc<Imports>,
+    grants: HashMap<Key, Grant>,
+    lookups: VecDeque<Lookup>,
+    /// The addresses whose removal it has yet to be told.
+    removed: BTreeSet<u64>,
+    is_sending: bool,
+    is_dismissed: bool,
+}
+
+impl Contact {
+    fn take(&mut self, bytes: &[u8]) -> Result<(), String> {
+        match postcard::from_bytes(bytes).map_err(|_| "it sent what no drop-in sends")? {
+            Note::Lookup(_) if self.lookups.len() == MAX_BACKLOG => {
+                return Err("it does not read the answers to its lookups".into());
             }
-            (Note::Added { address, descriptor }, Some(table)) => {
-                // It fails if the grant has been revoked since.
-                if let Ok(item) = peer.import(&descriptor) {
-                    Arc::make_mut(table).insert(Row { address, len: item.len(), item });
+            Note::Lookup(lookup) => self.lookups.push_back(lookup),
+            Note::Found { lookup, entries, is_last } => {
+                self.imports.found(lookup, entries, is_last)
+            }
+            Note::Removed(addresses) => self.imports.forget(&addresses),
+        }
+        Ok(())
+    }
+
+    /// Removals go first, so that none takes away what a later answer has found.
+    fn next_note(&mut self, registry: &Registry) -> Option<Note> {
+        if !self.removed.is_empty() {
+            let addresses = std::iter::from_fn(|| self.removed.pop_first());
+            return Some(Note::Removed(addresses.take(MAX_ADDRESSES).collect()));
+        }
+        let lookup = self.lookups.pop_front()?;
+        let (entries, rest) = match self.answer(&lookup, registry) {
+            Ok((entries, rest)) => (Ok(entries), rest),
+            Err(error) => (Err(error.to_string()), None),
+        };
+        let is_last = rest.is_none();
+        self.lookups.extend(rest);
+        Some(Note::Found { lookup: lookup.id, entries, is_last })
+    }
+
+    /// Grants as many of the registrations as one note can tell of, and says what is left to ask.
+    fn answer(
+        &mut self,
+        &Lookup { id, address: start, len, count }: &Lookup,
+        registry: &Registry,
+    ) -> crate::Result<(Vec<Entry>, Option<Lookup>)> {
+        let (table, mut entries, mut bytes) = (registry.read(), Vec::new(), 0);
+        let rows = table.overlapping(start, len).take(count);
+        for &Own { address, ref item, .. } in rows.take_while(|row| !row.item.is_closing()) {
+            let key = (address, item.made);
+            let grant = match self.grants.remove(&key) {
+                Some(grant) => Ok(grant),
+                None => self.imports.peer.grant(&item.region, Rights::READ | Rights::WRITE),
+            };
+            let grant = match grant {
+                Ok(grant) => grant,
+                Err(error) if entries.is_empty() => return Err(error),
+                Err(_) => break,
+            };
+            let (age, descriptor) = (item.made.elapsed(), grant.descriptor().clone());
+            let entry = Entry { address, age, descriptor };
+            self.grants.insert(key, grant);
+            bytes += encode(&entry).len();
+            if bytes > MAX_LIST_BYTES && !entries.is_empty() {
+                let (len, count) = (len - (address - start), count - entries.len());
+                return Ok((entries, Some(Lookup { id, address, len, count })));
+            }
+            entries.push(entry);
+        }
+        Ok((entries, None))
+    }
+
+    /// Ends the connection, from another thread: a close waits for sent messages to leave.
+    fn dismiss(&mut self, cause: &str) {
+        let peer = self.imports.peer.clone();
+        if !std::mem::replace(&mut self.is_dismissed, true) && peer.fault().is_none() {
+            tracing::warn!(cause, "closing the connection to {}", peer.name());
+            let thread = std::thread::Builder::new().name("spinlane-close".into());
+            if thread.spawn(move || peer.close()).is_err() {
+                self.imports.peer.close();
+            }
+        }
+    }
+}
+
+enum Awaited {
+    Note(PeerId),
+    Sent(PeerId),
+}
+
+struct Server {
+    directory: Arc<Directory>,
+    port: Port,
+    pools: Vec<Pool>,
+    contacts: HashMap<PeerId, Contact>,
+    awaited: HashMap<Token, Awaited>,
+    closings: Receiver<Vec<Key>>,
+}
+
+fn pool(engine: &Engine, number: usize) -> crate::Result<Pool> {
+    engine.pool(FIRST_POOL_SLOTS << number, Message::MAX_COPIED_BYTES, Place::Host)
+}
+
+impl Server {
+    fn run(mut self, engine: &Engine) -> Option<()> {
+        loop {
+            let wake = self.port.submit(Signal::wait(WAKE, engine.signal(WAKE) + 1)).ok()?;
+            self.catch_up(engine);
+            loop {
+                let completion = self.port.next(Duration::MAX)?;
+                if completion.token == wake {
+                    break completion.result.ok()?;
                 }
+                self.complete(completion);
             }
-            (Note::Removed { address }, Some(table)) => drop(Arc::make_mut(table).remove(address)),
-            (Note::Current(version), Some(_)) => {
-                contact.is_current = true;
-                outbox.send(peer, &Note::Acknowledged(version));
-            }
-            (Note::Acknowledged(version), _) => contact.acknowledged = version,
-            (Note::Probe(number), _) => outbox.send(peer, &Note::Answer(number)),
-            (Note::Answer(number), _) => contact.answers = number,
-            _ => peer.close(),
         }
-        self.changed.notify_all();
     }
 
-    /// Waits until `look` finds something in the state.
-    fn wait<T>(
-        &self,
-        awaited: &str,
-        patience: &mut Patience,
-        mut look: impl FnMut(&mut State) -> Option<T>,
-    ) -> PyResult<T> {
-        patience.until(awaited, |slice| {
-            let mut state = lock(&self.state);
-            look(&mut state).or_else(|| {
-                let waited = self.changed.wait_timeout(state, slice);
-                look(&mut waited.unwrap_or_else(PoisonError::into_inner).0)
-            })
-        })
-    }
-
-    /// Adds all of the rows, or none if one overlaps. Returns the version that includes them.
-    pub fn add(&self, rows: &[Row<Own>]) -> Option<u64> {
-        let State { own, version, contacts, outbox } = &mut *lock(&self.state);
-        let mut grown = Table::clone(own);
-        rows.iter().all(|row| grown.insert(row.clone())).then_some(())?;
-        (*own, *version) = (Arc::new(grown), *version + 1);
-        contacts.values_mut().for_each(|contact| contact.publish(outbox, rows, *version));
-        Some(*version)
-    }
-
-    /// Returns once no subscriber can miss this version: any that is too slow is closed, and gets
-    /// the whole table when it connects again.
-    pub fn spread(&self, version: u64, patience: &mut Patience) -> PyResult<()> {
-        let behind = |state: &mut State| {
-            let late = state.contacts.values().filter(|contact| contact.is_behind(version));
-            Vec::from_iter(late.map(|contact| contact.peer.clone()))
-        };
-        match self.wait("peers", patience, |state| behind(state).is_empty().then_some(())) {
-            Err(_) if patience.has_run_out() => {
-                let late = behind(&mut lock(&self.state));
-                late.iter().for_each(Peer::close);
+    /// Takes in the peers that have come or gone, and the registrations that have closed.
+    fn catch_up(&mut self, engine: &Engine) {
+        self.contacts.retain(|_, contact| contact.imports.peer.fault().is_none());
+        lock(&self.directory.imports).retain(|_, imports| imports.peer.fault().is_none());
+        for peer in engine.peers() {
+            if !self.contacts.contains_key(&peer.id()) {
+                self.admit(engine, &peer);
+            }
+        }
+        let closed = Vec::from_iter(self.closings.try_iter().flatten());
+        for id in Vec::from_iter(self.contacts.keys().copied()) {
+            self.serve(id, |_, Contact { grants, removed, .. }| {
+                let granted = closed.iter().filter(|key| grants.remove(key).is_some());
+                removed.extend(granted.map(|(address, _)| address));
                 Ok(())
-            }
-            outcome => outcome,
+            });
         }
     }
 
-    /// Takes the region at `address` out, and starts to revoke its grants.
-    pub fn remove(&self, address: u64) -> Option<Release> {
-        let State { own, contacts, outbox, .. } = &mut *lock(&self.state);
-        let (_, release) = Arc::make_mut(own).remove(address)?.item;
-        for Contact { peer, grants, .. } in contacts.values_mut() {
-            if grants.as_mut().and_then(|grants| grants.remove(&address)).is_some() {
-                outbox.send(peer, &Note::Removed { address });
+    fn admit(&mut self, engine: &Engine, peer: &Peer) {
+        let (grants, lookups, removed, is_sending, is_dismissed) = Default::default();
+        let imports = self.directory.imports(peer);
+        let contact = Contact { imports, grants, lookups, removed, is_sending, is_dismissed };
+        self.contacts.insert(peer.id(), contact);
+        self.serve(peer.id(), |server, _| {
+            if 2 * (server.contacts.len() + 1) >= PORT_DEPTH {
+                return Err(format!("the drop-in has {} peers", server.contacts.len()));
             }
+            let buf = server.free_buf(engine).map_err(|error| error.to_string())?;
+            server.receive(peer, buf)
+        });
+    }
+
+    fn free_buf(&mut self, engine: &Engine) -> crate::Result<Buf> {
+        loop {
+            if let Some(buf) = self.pools.iter().find_map(|pool| pool.take().ok()) {
+                return Ok(buf);
+            }
+            self.pools.push(pool(engine, self.pools.len())?);
         }
-        Some(release)
     }
 
-    /// What we and this peer have registered now. The first call for a peer subscribes.
-    pub fn tables(&self, peer: &Peer, patience: &mut Patience) -> PyResult<Tables> {
-        let look = |State { own, contacts, outbox, .. }: &mut State| {
-            if let Some(fault) = peer.fault() {
-                return Some(Err(fault));
-            }
-            let contact = Contact::of(contacts, peer);
-            let table = contact.table.get_or_insert_with(|| {
-                outbox.send(peer, &Note::Subscribe);
-                Table::empty()
-            });
-            contact.is_current.then(|| Ok((own.clone(), table.clone())))
-        };
-        Ok(self.wait("the peer's table of registered memory", patience, look)??)
+    fn receive(&mut self, peer: &Peer, buf: Buf) -> Result<(), String> {
+        let token = self.port.submit(Receive::new(buf).from(peer)).map_err(|e| e.to_string())?;
+        self.awaited.insert(token, Awaited::Note(peer.id()));
+        Ok(())
     }
 
-    /// Returns once the peer has answered a note that this call sends.
-    pub fn probe(&self, peer: &Peer, patience: &mut Patience) -> PyResult<()> {
-        let mut sent = None;
-        let look = |State { contacts, outbox, .. }: &mut State| {
-            let contact = Contact::of(contacts, peer);
-            let number = *sent.get_or_insert_with(|| {
-                contact.probes += 1;
-                outbox.send(peer, &Note::Probe(contact.probes));
-                contact.probes
-            });
-            peer.fault().map(Err).or((contact.answers >= number).then_some(Ok(())))
-        };
-        Ok(self.wait("an answer to a probe", patience, look)??)
+    fn complete(&mut self, Completion { token, result, buf, .. }: Completion) {
+        if result == Err(Fault::Shutdown) {
+            return;
+        }
+        let result = result.map_err(|fault| fault.to_string());
+        match (self.awaited.remove(&token), buf) {
+            (Some(Awaited::Note(id)), Some(buf)) => self.serve(id, |server, contact| {
+                result?;
+                contact.take(buf.as_slice().unwrap_or_default())?;
+                server.receive(&contact.imports.peer, buf)
+            }),
+            (Some(Awaited::Sent(id)), _) => self.serve(id, |_, contact| {
+                contact.is_sending = false;
+                result
+            }),
+            _ => {}
+        }
+    }
+
+    /// Does `work` for a peer and sends it its next note. A failure ends its connection.
+    fn serve(
+        &mut self,
+        id: PeerId,
+        work: impl FnOnce(&mut Self, &mut Contact) -> Result<(), String>,
+    ) {
+        let Some(mut contact) = self.contacts.remove(&id) else { return };
+        if let Err(cause) = work(self, &mut contact).and_then(|()| self.send(&mut contact)) {
+            contact.dismiss(&cause);
+        }
+        self.contacts.insert(id, contact);
+    }
+
+    fn send(&mut self, contact: &mut Contact) -> Result<(), String> {
+        if !contact.is_sending
+            && !contact.is_dismissed
+            && let Some(note) = contact.next_note(&self.directory.registry)
+        {
+            let (peer, bytes) = (&contact.imports.peer, encode(&note));
+            let token =
+                self.port.submit(Message::bytes(peer, &bytes)).map_err(|e| e.to_string())?;
+            self.awaited.insert(token, Awaited::Sent(peer.id()));
+            contact.is_sending = true;
+        }
+        Ok(())
     }
 }

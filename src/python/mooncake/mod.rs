@@ -5,23 +5,26 @@
 
 mod batch;
 mod directory;
+mod imports;
+mod note;
+mod registry;
 mod table;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use batch::Batch;
+use batch::{Batch, Call};
 use directory::Directory;
 use pyo3::prelude::*;
+use registry::Registration;
 use table::Row;
 
 use super::engine::DEFAULT_DEPTH;
 use super::errors::InputError;
-use super::owner::Owner;
 use super::patience::{Patience, Seconds, blocking};
 use super::runtime::Runtime;
-use super::{integers, lock};
+use super::{integers, lock, region};
 use crate::{Engine, ErrorKind, Nic, Path, Peer, Transport};
 
 /// How long a call keeps trying where nobody listens. The servers do their own retrying.
@@ -50,14 +53,16 @@ impl Mooncake {
         if let Some(peer) = known.filter(|peer| peer.fault().is_none()) {
             return Ok(peer);
         }
-        let (runtime, address, timeout) = (self.runtime.clone(), name.to_owned(), self.timeout.0);
-        let connect = move || match runtime.engine()?.connect(&address, REFUSAL_PATIENCE) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                runtime.engine()?.connect(&address, timeout)
-            }
-            outcome => outcome,
+        let mut connect = |timeout| {
+            let connecting = self.runtime.engine()?.start_connect(name, timeout)?;
+            let outcome = patience.until("a connection", |slice| connecting.wait(slice));
+            connecting.cancel();
+            outcome
         };
-        let peer = patience.aside("a connection", connect)??;
+        let peer = match connect(REFUSAL_PATIENCE)? {
+            Err(error) if error.kind() == ErrorKind::TimedOut => connect(self.timeout.0)??,
+            outcome => outcome?,
+        };
         let mut targets = lock(&self.targets);
         targets.retain(|_, target| target.peer.fault().is_none());
         targets.entry(name.to_owned()).or_insert(Target { peer: peer.clone(), paths: Vec::new() });
@@ -77,7 +82,7 @@ impl Mooncake {
     }
 }
 
-/// The directory's thread may hold the runtime for a moment, and the address must be free at once.
+/// The directory's threads hold the runtime until it is closed.
 impl Drop for Mooncake {
     fn drop(&mut self) {
         self.runtime.close();
@@ -119,36 +124,39 @@ impl Mooncake {
         let addresses = integers::flat::<u64>(addresses, "the list of addresses")?;
         let lengths = integers::flat::<u64>(lengths, "the list of lengths")?;
         check_lengths(&[&addresses, &lengths])?;
-        let engine = self.runtime.engine()?;
-        let register = |(&address, &len): (&u64, &u64)| {
-            if len == 0 {
-                return Err(InputError::new_err(format!("the range at {address:#x} is empty")));
+        self.runtime.engine()?;
+        blocking(py, None, |patience| {
+            let mut rows = Vec::new();
+            for (&address, &len) in addresses.iter().zip(&lengths) {
+                if len == 0 {
+                    return Err(InputError::new_err(format!("the range at {address:#x} is empty")));
+                }
+                // SAFETY: The engine checks that the range is mapped. As with Mooncake, the caller
+                // keeps it so until it has been unregistered, which waits until it is quiet. If
+                // this call fails, nothing is granted the region and no transfer uses it.
+                let register =
+                    move |it: &Engine| unsafe { it.register(address as *mut u8, len, ()) };
+                let region = region::make(&self.runtime, patience, len, register)?;
+                rows.push(Row { address, len, item: Registration::new(region) });
+                patience.hear_signals()?;
             }
-            let (owner, release) = Owner::new(None);
-            // SAFETY: The engine checks that the range is mapped. As with Mooncake, the caller
-            // keeps it so until it has been unregistered, which waits for the owner.
-            let region = unsafe { engine.register(address as *mut u8, len, owner) }?;
-            Ok(Row { address, len, item: (region, release) })
-        };
-        let version = blocking(py, None, |_| {
-            let rows: PyResult<Vec<_>> = addresses.iter().zip(&lengths).map(register).collect();
-            Ok(self.directory.add(&rows?))
-        })?;
-        let Some(version) = version else { return Ok(false) };
-        blocking(py, Some(self.timeout), |patience| self.directory.spread(version, patience))?;
-        Ok(true)
+            Ok(self.directory.registry.add(rows))
+        })
     }
 
     /// Returns once nothing can touch the ranges any more. False if one was not registered.
     fn unregister(&self, py: Python<'_>, addresses: &Bound<'_, PyAny>) -> PyResult<bool> {
-        let addresses = integers::flat::<u64>(addresses, "the list of addresses")?;
+        let mut addresses = integers::flat::<u64>(addresses, "the list of addresses")?;
         self.runtime.check_process()?;
-        // A transfer of another thread may use the memory for a whole timeout of its own.
-        blocking(py, Some(Seconds(self.timeout.0.saturating_mul(2))), |patience| {
-            let remove = |&address| self.directory.remove(address);
-            let releases = Vec::from_iter(addresses.iter().filter_map(remove));
-            releases.iter().try_for_each(|release| release.wait(patience))?;
-            Ok(releases.len() == addresses.len())
+        blocking(py, Some(self.timeout), |patience| {
+            let (registry, count) = (&self.directory.registry, addresses.len());
+            addresses.sort_unstable();
+            addresses.dedup();
+            let rows = registry.start_closing(&addresses);
+            let were_all_known = rows.len() == count;
+            self.directory.withdraw(&rows);
+            registry.finish_closing(&rows, patience)?;
+            Ok(were_all_known)
         })
     }
 
@@ -160,6 +168,7 @@ impl Mooncake {
         remote: &Bound<'_, PyAny>,
         lengths: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
+        let began = Instant::now();
         let batch = Batch {
             is_write,
             local: integers::flat(local, "the list of local addresses")?,
@@ -169,12 +178,11 @@ impl Mooncake {
         check_lengths(&[&batch.local, &batch.remote, &batch.lengths])?;
         blocking(local.py(), Some(self.timeout), |patience| {
             let (port, peer) = (self.runtime.port()?, self.peer(target, patience)?);
-            // The tables go before the wait, so that only regions in use hold up `unregister`.
-            let parts = {
-                let (own, theirs) = self.directory.tables(&peer, patience)?;
-                batch.split(&own, &theirs)?
-            };
-            self.log_new_paths(target, &batch.run(parts, (&port, DEFAULT_DEPTH), patience)?);
+            let (registry, imports) = (&self.directory.registry, self.directory.imports(&peer));
+            let mut call =
+                Call { registry, imports: &imports, port: &port, patience, paths: Vec::new() };
+            call.transfer(&batch, began)?;
+            self.log_new_paths(target, &call.paths);
             Ok(())
         })
     }
@@ -183,7 +191,8 @@ impl Mooncake {
     fn probe(&self, py: Python<'_>, target: &str) -> PyResult<()> {
         self.runtime.engine()?;
         blocking(py, Some(self.timeout), |patience| {
-            self.directory.probe(&self.peer(target, patience)?, patience)
+            let (port, peer) = (self.runtime.port()?, self.peer(target, patience)?);
+            self.directory.imports(&peer).look_up((0, 0), 0, &port, patience).map(drop)
         })
     }
 }

@@ -1,12 +1,10 @@
 //! Registered ranges, looked up by raw address. Plain data.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
-/// Ranges that do not overlap, in order of address, each with what reaches it.
-#[derive(Clone)]
-pub struct Table<T>(Vec<Row<T>>);
+/// Ranges that do not overlap, each with what reaches it.
+pub struct Table<T>(BTreeMap<u64, Row<T>>);
 
-#[derive(Clone)]
 pub struct Row<T> {
     pub address: u64,
     pub len: u64,
@@ -14,7 +12,7 @@ pub struct Row<T> {
 }
 
 impl<T> Row<T> {
-    fn holds(&self, address: u64, len: u64) -> bool {
+    pub fn holds(&self, address: u64, len: u64) -> bool {
         address
             .checked_sub(self.address)
             .and_then(|offset| offset.checked_add(len))
@@ -22,42 +20,41 @@ impl<T> Row<T> {
     }
 }
 
-impl<T: Clone> Table<T> {
-    pub fn empty() -> Arc<Self> {
-        Arc::new(Self(Vec::new()))
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<T> Table<T> {
+    /// The row that starts at `address`.
+    pub fn get(&self, address: u64) -> Option<&Row<T>> {
+        self.0.get(&address)
     }
 
-    pub fn rows(&self) -> &[Row<T>] {
-        &self.0
+    /// The row that holds all of a range.
+    pub fn find(&self, address: u64, len: u64) -> Option<&Row<T>> {
+        let (_, row) = self.0.range(..=address).next_back()?;
+        row.holds(address, len).then_some(row)
     }
 
-    /// How many rows start at or before `address`.
-    fn before(&self, address: u64) -> usize {
-        self.0.partition_point(|row| row.address <= address)
+    /// The rows that overlap a range, in order.
+    pub fn overlapping(&self, address: u64, len: u64) -> impl Iterator<Item = &Row<T>> {
+        let first = self.find(address, 1).filter(|_| len > 0).map_or(address, |row| row.address);
+        self.0.range(first..address.saturating_add(len)).map(|(_, row)| row)
     }
 
-    /// The index of the row that holds all of a range. `guess` is tried first.
-    pub fn find(&self, address: u64, len: u64, guess: usize) -> Option<usize> {
-        if self.0.get(guess).is_some_and(|row| row.holds(address, len)) {
-            return Some(guess);
+    /// Adds a row, in place of those that it overlaps.
+    pub fn insert(&mut self, row: Row<T>) {
+        let replaced = self.overlapping(row.address, row.len).map(|row| row.address);
+        for address in Vec::from_iter(replaced) {
+            self.remove(address);
         }
-        self.before(address).checked_sub(1).filter(|&index| self.0[index].holds(address, len))
-    }
-
-    /// Adds a row, and says whether it could: it must overlap no other.
-    pub fn insert(&mut self, row: Row<T>) -> bool {
-        let index = self.before(row.address);
-        let overlaps = self.0[..index].last().is_some_and(|earlier| earlier.holds(row.address, 1))
-            || self.0.get(index).is_some_and(|later| row.holds(later.address, 1));
-        if !overlaps {
-            self.0.insert(index, row);
-        }
-        !overlaps
+        self.0.insert(row.address, row);
     }
 
     /// Takes out the row that starts at `address`.
-    pub fn remove(&mut self, address: u64) -> Option<Row<T>> {
-        let index = self.0.binary_search_by_key(&address, |row| row.address).ok()?;
-        Some(self.0.remove(index))
+    pub fn remove(&mut self, address: u64) {
+        self.0.remove(&address);
     }
 }

@@ -44,6 +44,12 @@ def _host(name: str) -> str:
         )
 
 
+def _is_only_tcp(protocol: str) -> bool:
+    if protocol not in ("rdma", "tcp"):
+        raise ConfigError(f"the protocol {protocol!r} is neither rdma nor tcp")
+    return protocol == "tcp" or os.environ.get("MC_FORCE_TCP") == "1"
+
+
 def _timeout() -> float:
     text = os.environ.get("MC_TRANSFER_TIMEOUT") or "30"
     try:
@@ -86,10 +92,7 @@ class TransferEngine:
                 raise ConfigError("the engine has been initialized already")
             if metadata_server != "P2PHANDSHAKE":
                 raise ConfigError(f"the metadata server {metadata_server!r} is not P2PHANDSHAKE")
-            if protocol not in ("rdma", "tcp"):
-                raise ConfigError(f"the protocol {protocol!r} is neither rdma nor tcp")
-            host = _host(local_hostname)
-            only_tcp = protocol == "tcp" or os.environ.get("MC_FORCE_TCP") == "1"
+            host, only_tcp = _host(local_hostname), _is_only_tcp(protocol)
             self._native = Mooncake(f"{host}:0", only_tcp, device_name.strip(), _timeout())
         except Error as error:
             return _failed("initialize", error)
@@ -123,7 +126,7 @@ class TransferEngine:
         return _OVERLAPPED
 
     def unregister_memory(self, buffer_addr: int) -> int:
-        """Returns once no peer and no transfer can touch the memory. An unknown one gives -3."""
+        """Fails the memory's transfers, and returns once it is quiet. An unknown one gives -3."""
         return self.batch_unregister_memory([buffer_addr])
 
     def batch_unregister_memory(self, buffer_addresses: Sequence[int]) -> int:
