@@ -12,14 +12,16 @@ DOC = RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps $(FEATURES)
 PUBLIC_API = .ci/public-api.py $(TARGET)/doc/spinlane
 COMPARE = .cache/bench/venv/bin/python -m benches.compare
 
-.PHONY: help demo test test-host test-loom test-verbs test-gpu lint
+.PHONY: help demo test test-host test-loom test-verbs test-mlx5 test-mlx5-current test-gpu lint
 .PHONY: install-c header test-c test-python test-servers test-servers-ci public-api
 .PHONY: bench bench-gpu
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo       move a KV cache between two processes, and verify it'
-	@echo 'make test       all tests that need no GPU: test-host, test-c, test-loom and test-verbs'
+	@echo 'make test       all tests that need no GPU: test-host, test-c, test-loom, test-mlx5 and test-verbs'
+	@echo 'make test-mlx5  the RDMA tests through libmlx5, on an emulated NIC'
+	@echo 'make test-mlx5-current  the same as RoCE, on the newest rdma-core or that in RDMA_CORE'
 	@echo 'make test-gpu   the tests that need a GPU'
 	@echo 'make test-python  ruff, mypy and pytest on the wheel; downloads PyTorch and a small model'
 	@echo 'make test-servers  released vLLM and SGLang on the CPU; downloads them, and takes SERVERS'
@@ -34,7 +36,7 @@ demo:
 	@.ci/setup build
 	$(CARGO) run --locked --release $(FEATURES) -- demo
 
-test: test-host test-c test-loom test-verbs
+test: test-host test-c test-loom test-mlx5 test-verbs
 
 # An integration test spins in two processes, so they run one at a time.
 test-host:
@@ -68,6 +70,17 @@ test-loom:
 test-verbs:
 	@.ci/setup build
 	.ci/test-verbs $(FEATURES) --features testkit,capi
+
+test-mlx5:
+	@.ci/setup build
+	.ci/test-verbs --emulated $(FEATURES) --features testkit,capi
+
+# With the bindings of the wheel, which meets such releases.
+test-mlx5-current: export RDMA_CORE ?= $(CURDIR)/.cache/rdma-core
+test-mlx5-current:
+	@.ci/setup build rdma-core
+	EMULATED_NIC_ROCE=1 .ci/test-verbs --emulated --no-default-features \
+		--features verbs-dlopen,cuda,cli,testkit,capi
 
 test-gpu:
 	@.ci/setup build

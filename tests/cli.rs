@@ -428,15 +428,22 @@ mod on_verbs {
     /// An emulated guest can take longer to confirm a revocation than the default allows.
     const PATIENT: &str = "--set grace=60s";
 
-    /// The options for one rail: the guest's first, or a real device to itself.
+    /// The four devices of the guest or the emulated NIC, where there are such.
+    fn test_links() -> Option<Vec<String>> {
+        let name = |device| Command::new("test-link").args([device, "name"]).output().ok();
+        let text = |output: std::process::Output| String::from_utf8(output.stdout).unwrap();
+        let names = ["0", "1", "2", "3"].into_iter();
+        names.map(|device| Some(text(name(device)?).trim().to_owned())).collect()
+    }
+
+    /// The options for one rail: the first of the test links, or a real device to itself.
     fn rail() -> String {
-        let info = run(&mut spinlane("info --json")).json();
-        match info["selections"]["auto"][0]["name"].as_str().expect("an active RDMA port") {
-            "rxe0" if Path::new("/sys/class/infiniband/rxe1").exists() => {
-                format!("--nic rxe0 --peer-nic rxe1 {PATIENT}")
-            }
-            name => format!("--nic {name} {PATIENT}"),
+        if let Some([first, second, ..]) = test_links().as_deref() {
+            return format!("--nic {first} --peer-nic {second} {PATIENT}");
         }
+        let info = run(&mut spinlane("info --json")).json();
+        let name = info["selections"]["auto"][0]["name"].as_str().expect("an active RDMA port");
+        format!("--nic {name} {PATIENT}")
     }
 
     #[test]
@@ -460,13 +467,16 @@ mod on_verbs {
     #[ignore = "needs an RDMA device"]
     fn the_nics_bytes_add_up() {
         let _turn = turn();
-        let has_two_rails = Path::new("/sys/class/infiniband/rxe3").exists();
-        let two_rails = format!("--nic rxe0,rxe2 --peer-nic rxe1,rxe3 {PATIENT}");
-        let nics = if has_two_rails { two_rails } else { rail() };
+        let (nics, rails) = match test_links().as_deref() {
+            Some([a0, a1, b0, b1]) => {
+                (format!("--nic {a0},{b0} --peer-nic {a1},{b1} {PATIENT}"), 2)
+            }
+            _ => (rail(), 1),
+        };
         let report = verified(&format!("bench kv --total-mib 4 --runs 1 {nics}"));
         let nics = report["bytes_per_nic"].as_object().unwrap();
         let bytes: Vec<_> = nics.values().map(|bytes| bytes.as_u64().unwrap()).collect();
-        assert_eq!(bytes.len(), 1 + usize::from(has_two_rails), "{report}");
+        assert_eq!(bytes.len(), rails, "{report}");
         assert!(!bytes.contains(&0), "{report}");
         assert_eq!(bytes.iter().sum::<u64>(), 4 * (4 << 20), "{report}");
     }

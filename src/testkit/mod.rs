@@ -10,6 +10,16 @@ mod stand;
 pub use crate::engine::fake::start_on_instant_nics;
 pub use crate::gpu::testkit::*;
 
+/// Gives an order to a test link of the guest or the emulated NIC, and returns the answer.
+#[cfg(test)]
+pub(crate) fn test_link(device: usize, order: &str) -> String {
+    let mut command = std::process::Command::new("test-link");
+    let output = command.arg(device.to_string()).args(order.split(' ')).output();
+    let output = output.expect("run this test under tests/rxe-vm or tests/emulated-nic/run");
+    assert!(output.status.success(), "test-link {device} {order}: {output:?}");
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
 /// Every run of a property test tries the same cases, so a failure needs no file to come back.
 #[cfg(test)]
 pub(crate) fn properties() -> proptest::test_runner::Config {

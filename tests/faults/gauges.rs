@@ -2,10 +2,10 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use crate::harm::run;
 use crate::support::nics;
 
 /// Bytes that are allocated now. All accesses are Relaxed: it is only a count.
@@ -108,11 +108,10 @@ pub fn engine_cpu_time() -> Duration {
 ///
 /// They are told by their device, as the kernel names the thread that made them and not its process.
 pub fn verbs_resources() -> [usize; 3] {
-    let [nic, _] = nics();
+    let ([nic, _], kinds) = (nics(), ["qp", "mr", "cq"]);
+    if std::env::var_os("EMULATED_NIC").is_some() {
+        return kinds.map(|kind| run(&format!("test-link 0 {kind}")).parse().unwrap());
+    }
     let is_ours = |line: &&str| line.split([' ', '/']).nth(1) == Some(&nic);
-    ["qp", "mr", "cq"].map(|kind| {
-        let listing = Command::new("rdma").args(["res", "show", kind]).output().unwrap();
-        assert!(listing.status.success(), "{listing:?}");
-        String::from_utf8_lossy(&listing.stdout).lines().filter(is_ours).count()
-    })
+    kinds.map(|kind| run(&format!("rdma res show {kind}")).lines().filter(is_ours).count())
 }

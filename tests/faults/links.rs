@@ -5,7 +5,7 @@ use std::time::Instant;
 use spinlane::{Atomic, Drive, Fault, PeerEvent, Transport};
 
 use crate::count;
-use crate::guest::{Harm, two_rails};
+use crate::harm::{Harm, two_rails};
 use crate::load::{Load, Target, assert_all_fail, await_event, await_loss, exchange};
 use crate::peers::reconnect;
 use crate::revocation::{Abort, abort_reads, abort_writes};
@@ -31,12 +31,17 @@ fn links(side: &Side) -> u64 {
 }
 
 /// Soft-RoCE sends little in a round trip, so only a short queue keeps a round short.
-fn abort_with_delay(transport: Transport, interface: &str) {
+fn abort_with_delay(transport: Transport, _delay: Harm) {
     let setup = Setup::new(transport, Drive::Thread).set("verbs.send_depth", "64");
-    let _delay = Harm::netem(&[interface], "delay 50ms");
     abort_writes(setup.clone(), Abort::Revoke, count(&setup, [3, 3, 1000]));
     abort_writes(setup.clone(), Abort::RevokeWhileStopped, count(&setup, [2, 2, 20]));
     abort_reads(setup.clone(), Abort::Revoke, count(&setup, [2, 2, 20]));
+}
+
+fn all_bytes_arrive(transport: Transport) {
+    let setup = Setup::new(transport, Drive::Thread).patient();
+    let rounds = count(&setup, [3, 3, 30]);
+    pair(&setup, |side| rounds_of_traffic(side, rounds), receive_traffic);
 }
 
 /// Cuts the only link under a load. Every token fails with its cause, and the peer stays.
@@ -100,9 +105,9 @@ fn cut_and_repair(side: &mut Side, sender: &mut Sender, rail: usize, harm: fn(us
     send_until(side, sender, |side| bytes_by_nic(side)[rail] > carried[rail]);
 }
 
-/// Total loss on the rail of `rxe{device}`, in both directions.
+/// Total loss on the rail of a device, in both directions.
 fn total_loss(device: usize) -> Harm {
-    Harm::netem(&[&format!("v{device}"), &format!("v{}", device + 1)], "loss 100%")
+    Harm::links(&[device, device + 1], "loss 100")
 }
 
 /// The messages move to the rail that survives. So when the rails are cut in turn, each cut but
@@ -138,19 +143,13 @@ mod on_verbs {
         abort_writes(setup, Abort::Revoke, 3);
     }
 
-    mod in_guest {
+    mod test_links {
         use super::*;
 
         #[test]
         #[ignore = "needs an RDMA device"]
         fn canaries_stay_whole_on_a_rail_with_delay() {
-            abort_with_delay(Transport::Verbs, "v1");
-        }
-
-        #[test]
-        #[ignore = "needs an RDMA device"]
-        fn canaries_stay_whole_on_tcp_with_delay() {
-            abort_with_delay(Transport::Tcp, "lo");
+            abort_with_delay(Transport::Verbs, Harm::links(&[1], "delay 50"));
         }
 
         #[test]
@@ -180,47 +179,16 @@ mod on_verbs {
 
         #[test]
         #[ignore = "needs an RDMA device"]
-        fn total_loss_on_tcp_loses_the_peer_until_it_ends() {
-            let setup = Setup::new(Transport::Tcp, Drive::Thread).set("peer_timeout", "4s");
-            pair(
-                &setup,
-                |side| {
-                    let load = Load::start(side);
-                    side.barrier();
-                    let harm = Harm::netem(&["lo"], "loss 100%");
-                    load.assert_fails(side, Fault::PeerSilent);
-                    side.barrier();
-                    drop(harm);
-                    reconnect(side);
-                    exchange(side);
-                },
-                |side| {
-                    let _target = Target::start(side);
-                    side.barrier();
-                    assert_eq!(await_loss(side), Fault::PeerSilent);
-                    side.barrier();
-                    reconnect(side);
-                    exchange(side);
-                },
-            );
-        }
-
-        #[test]
-        #[ignore = "needs an RDMA device"]
         fn all_bytes_arrive_with_2_percent_loss() {
-            let _loss = Harm::netem(&["v0", "v1", "lo"], "loss 2%");
-            for transport in [Transport::Verbs, Transport::Tcp] {
-                let setup = Setup::new(transport, Drive::Thread).patient();
-                let rounds = count(&setup, [3, 3, 30]);
-                pair(&setup, |side| rounds_of_traffic(side, rounds), receive_traffic);
-            }
+            let _loss = Harm::links(&[0, 1], "loss 2");
+            all_bytes_arrive(Transport::Verbs);
         }
 
         #[test]
         #[ignore = "needs an RDMA device"]
         fn each_of_two_rails_carries_a_third() {
-            // Otherwise a rail is as fast as its share of the emulator's two cores.
-            let _limit = Harm::netem(&["v0", "v2"], "rate 20mbit");
+            // Otherwise a rail is as fast as its share of two busy cores.
+            let _limit = Harm::links(&[0, 2], "rate 20");
             let first = |side: &mut Side| {
                 side.until("both rails are up", |side| links(side) == 2);
                 rounds_of_traffic(side, 6);
@@ -250,6 +218,61 @@ mod on_verbs {
         fn a_panic_in_one_of_two_pollers_stops_both() {
             let setup = two_rails(Drive::Thread).set("core", "0,1").set("idle", "sleep");
             crate::host::a_panic_in_a_poller_fails_its_tokens_and_spares_the_host(setup);
+        }
+    }
+
+    mod emulated {
+        use super::*;
+
+        #[test]
+        #[ignore = "needs an RDMA device"]
+        fn a_rail_that_loses_only_long_packets_costs_nothing() {
+            let narrow = |device| Harm::links(&[device, device + 1], "mtu 1024");
+            cut_rails(Drive::Thread, 1, &[0, 1, 1], narrow);
+        }
+    }
+
+    mod in_guest {
+        use super::*;
+
+        #[test]
+        #[ignore = "needs an RDMA device"]
+        fn canaries_stay_whole_on_tcp_with_delay() {
+            abort_with_delay(Transport::Tcp, Harm::loopback("delay 50ms"));
+        }
+
+        #[test]
+        #[ignore = "needs an RDMA device"]
+        fn total_loss_on_tcp_loses_the_peer_until_it_ends() {
+            let setup = Setup::new(Transport::Tcp, Drive::Thread).set("peer_timeout", "4s");
+            pair(
+                &setup,
+                |side| {
+                    let load = Load::start(side);
+                    side.barrier();
+                    let harm = Harm::loopback("loss 100%");
+                    load.assert_fails(side, Fault::PeerSilent);
+                    side.barrier();
+                    drop(harm);
+                    reconnect(side);
+                    exchange(side);
+                },
+                |side| {
+                    let _target = Target::start(side);
+                    side.barrier();
+                    assert_eq!(await_loss(side), Fault::PeerSilent);
+                    side.barrier();
+                    reconnect(side);
+                    exchange(side);
+                },
+            );
+        }
+
+        #[test]
+        #[ignore = "needs an RDMA device"]
+        fn all_bytes_arrive_when_sockets_lose_2_percent_too() {
+            let _loss = (Harm::links(&[0, 1], "loss 2"), Harm::loopback("loss 2%"));
+            [Transport::Verbs, Transport::Tcp].into_iter().for_each(all_bytes_arrive);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Real processes under faults: aborts, deaths, broken links, and many peers.
 //!
 //! `SPINLANE_TEST_FULL=1` raises every count to its full value, which takes too long for each run.
-//! Tests with `in_guest` in their path need the links of `tests/rxe-vm`, and may harm them.
+//! docs/testing.md says where those with `test_links`, `in_guest` or `emulated` in their path run.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -28,7 +28,7 @@ macro_rules! everywhere {
 mod crowd;
 mod descriptors;
 mod gauges;
-mod guest;
+mod harm;
 mod host;
 mod leaks;
 mod links;

@@ -3,7 +3,7 @@
 #
 #   tests/rxe-vm tests/faults/rails.sh target/release/spinlane
 set -euo pipefail
-[[ -e /run/job/rxe-link ]] || { echo "rails.sh: run it under tests/rxe-vm" >&2; exit 2; }
+[[ -e /run/job/test-link ]] || { echo "rails.sh: run it under tests/rxe-vm" >&2; exit 2; }
 spinlane=$1
 
 # kv LABEL RATE_A RATE_B NICS PEER_NICS MIB

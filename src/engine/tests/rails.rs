@@ -166,20 +166,22 @@ fn a_write_that_hardware_refuses_is_not_tried_again() {
     assert!(matches!(result, Err(Fault::Verbs { status: Status::LOCAL_OPERATION_ERROR, .. })));
 }
 
-/// These need the guest's four devices, and flap its ports.
 mod on_verbs {
     use super::*;
+    use crate::testkit::test_link;
 
     #[test]
     #[ignore = "needs an RDMA device"]
-    fn rails_are_paired_across_names_and_rebuilt_in_guest() {
-        let on = |builder, nics| verbs(builder).nic(Nic::select(nics).unwrap()).start().unwrap();
-        let (client, server) = (on(builder(), "rxe0,rxe2"), on(listening(), "rxe3,rxe1"));
-        survives_flaps(&client, &server, ["rxe0", "rxe2"], |nic, is_up| {
-            let arguments = [&nic[3..], if is_up { "up" } else { "down" }];
-            assert!(
-                std::process::Command::new("rxe-link").args(arguments).status().unwrap().success()
-            );
+    fn test_links_are_paired_across_names_and_rebuilt() {
+        let names = [0, 1, 2, 3].map(|device| test_link(device, "name"));
+        let on = |builder, devices: [usize; 2]| {
+            let nics = devices.map(|device| &*names[device]).join(",");
+            verbs(builder).nic(Nic::select(&nics).unwrap()).start().unwrap()
+        };
+        let (client, server) = (on(builder(), [0, 2]), on(listening(), [3, 1]));
+        survives_flaps(&client, &server, [&names[0], &names[2]], |nic, is_up| {
+            let device = names.iter().position(|name| name == nic).unwrap();
+            test_link(device, if is_up { "up" } else { "down" });
         });
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::error::ErrorKind;
+use crate::testkit::test_link;
 
 /// Only a test that hangs gets this far.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -43,14 +44,6 @@ impl Network for Devices {
     }
 }
 
-/// Runs a command line, which must succeed, and returns its output.
-fn run(line: &str) -> String {
-    let mut words = line.split(' ');
-    let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
-    assert!(output.status.success(), "{line}: {output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
 macro_rules! on_devices {
     ($($case:ident),+) => {$(
         #[test]
@@ -81,36 +74,30 @@ fn devices_are_listed_and_wrong_names_refused() {
     }
 }
 
-/// These tests harm the network, so they run only in tests/rxe-vm, on its second rail.
-mod in_guest {
+/// The devices 2 and 3 of `test-link`.
+fn second_rail() -> Devices {
+    Devices::named([&test_link(2, "name"), &test_link(3, "name")], &VerbsSettings::default())
+}
+
+/// An order to the device 2, given when this is dropped.
+struct Undo(&'static str);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        test_link(2, self.0);
+    }
+}
+
+mod test_links {
     use super::*;
 
     const RETRIES_EXCEEDED: u32 = 12;
-
-    fn second_rail() -> Devices {
-        // The script exists only in the guest.
-        run("which rxe-link");
-        Devices::named(["rxe2", "rxe3"], &VerbsSettings::default())
-    }
-
-    fn counter(nic: &str, name: &str) -> String {
-        run(&format!("cat /sys/class/infiniband/{nic}/ports/1/hw_counters/{name}"))
-    }
-
-    /// Runs a command line when it is dropped.
-    struct Undo(&'static str);
-
-    impl Drop for Undo {
-        fn drop(&mut self) {
-            run(self.0);
-        }
-    }
 
     #[test]
     #[ignore = "needs an RDMA device"]
     fn no_send_ever_finds_no_receive() {
         let devices = second_rail();
-        let counts = || ["rxe2", "rxe3"].map(|nic| counter(nic, "send_rnr_err"));
+        let counts = || [2, 3].map(|device| test_link(device, "rnr"));
         let before = counts();
         cases::slots_arrive_whole_and_in_order(Rig::new(&devices, 2));
         cases::a_slow_receiver_is_back_pressure(Rig::new(&devices, 2));
@@ -122,12 +109,12 @@ mod in_guest {
     fn total_loss_fails_a_probe_and_some_loss_costs_no_byte() {
         let devices = second_rail();
         let mut rig = Rig::new(&devices, 3);
-        run("tc qdisc add dev v2 root netem loss 100%");
-        let _undo = Undo("tc qdisc del dev v2 root");
+        test_link(2, "loss 100");
+        let _undo = Undo("heal");
         rig.links[0].probe();
         assert!(matches!(rig.fault(0), Fault::Verbs { status: RETRIES_EXCEEDED, .. }));
         rig.quieten(0);
-        run("tc qdisc change dev v2 root netem loss 2%");
+        test_link(2, "loss 2");
         cases::pages_land_before_the_slot_behind_them(Rig::new(&devices, 3));
     }
 
@@ -141,9 +128,10 @@ mod in_guest {
                 devices.tick();
             }
         };
-        let mut rig = Rig::new(&devices, 4);
-        run("rxe-link 2 down");
-        let undo = Undo("rxe-link 2 up");
+        let gids = || devices.nics.each_ref().map(|nic| Some(nic.endpoint().ok()?.card().gid));
+        let (before, mut rig) = (gids(), Rig::new(&devices, 4));
+        test_link(2, "down");
+        let undo = Undo("up");
         wait_for(NicEvent::PortDown);
         assert!(!nic.is_active());
         assert_eq!(nic.endpoint().err().unwrap().kind(), ErrorKind::Connect);
@@ -155,8 +143,7 @@ mod in_guest {
         drop(undo);
         wait_for(NicEvent::PortUp);
         // The addresses come back a moment after the port.
-        let is_routable = |end: Endpoint| end.card().gid.to_ipv4_mapped().is_some();
-        while !devices.nics.iter().all(|nic| nic.endpoint().is_ok_and(is_routable)) {
+        while gids() != before {
             devices.tick();
         }
         cases::pages_land_before_the_slot_behind_them(Rig::new(&devices, 4));
@@ -166,7 +153,7 @@ mod in_guest {
     #[ignore = "needs an RDMA device"]
     fn dropping_busy_links_leaks_nothing() {
         let devices = second_rail();
-        let resources = || ["rxe2", "rxe3"].map(|nic| run(&format!("rdma res show {nic}")));
+        let resources = || [2, 3].map(|at| ["qp", "mr", "cq"].map(|kind| test_link(at, kind)));
         let before = resources();
         for seed in 0..20 {
             let mut rig = Rig::new(&devices, seed);
@@ -181,6 +168,55 @@ mod in_guest {
         }
         assert_eq!(resources(), before);
     }
+}
+
+/// The other tests mean more on the emulated NIC only while it is as awkward as these show.
+mod emulated {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn a_write_still_lands_after_its_sender_is_quiet() {
+        let devices = second_rail();
+        let mut rig = Rig::new(&devices, 5);
+        let (source, target) = (rig.area(0, 4096), rig.area(1, 4096));
+        test_link(2, "delay 300");
+        let _undo = Undo("heal");
+        rig.post(Direction::Write, whole(4096), &source, &target);
+        rig.pass();
+        // The NIC makes a pass between two orders, in which it sends the packet.
+        (0..2).for_each(|_| _ = test_link(2, "name"));
+        rig.quieten(0);
+        let sent = source.bytes();
+        source.fill(&[0; 4096]);
+        while target.bytes() != sent {
+            devices.tick();
+        }
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn a_target_that_stops_keeps_part_of_a_write() {
+        const LEN: usize = 16 << 20;
+        let devices = second_rail();
+        let mut rig = Rig::new(&devices, 6);
+        let (source, target) = (rig.area(0, LEN), rig.area(1, LEN));
+        let (sent, before) = (source.bytes(), target.bytes());
+        // A packet takes 33 ms, and the write would take over two minutes.
+        test_link(2, "rate 1");
+        let _undo = Undo("heal");
+        rig.post(Direction::Write, whole(LEN as u64), &source, &target);
+        rig.until(|_| read(target.memory.span().first(4096)) == sent[..4096]);
+        rig.quieten(1);
+        let landed = target.bytes();
+        assert!(landed[LEN - 4096..] == before[LEN - 4096..]);
+        assert!(matches!(rig.fault(0), Fault::Verbs { .. }));
+        assert!(target.bytes() == landed);
+    }
+}
+
+mod in_guest {
+    use super::*;
 
     /// Root may lock any amount, so the test runs itself again without that right.
     #[test]
@@ -189,12 +225,14 @@ mod in_guest {
         let devices = second_rail();
         let nic = devices.nic(0);
         if nic.device.locked_limit_bytes() != Some(8 << 20) {
-            let output = run(&format!(
-                "prlimit --memlock=8388608 setpriv --bounding-set=-ipc_lock {} --ignored --exact {}",
-                std::env::current_exe().unwrap().display(),
-                std::thread::current().name().unwrap(),
-            ));
-            return assert!(output.contains(" 1 passed"), "{output}");
+            let output = Command::new("prlimit")
+                .args(["--memlock=8388608", "setpriv", "--bounding-set=-ipc_lock"])
+                .arg(std::env::current_exe().unwrap())
+                .args(["--ignored", "--exact", std::thread::current().name().unwrap()])
+                .output()
+                .unwrap();
+            let has_passed = String::from_utf8_lossy(&output.stdout).contains(" 1 passed");
+            return assert!(has_passed, "{output:?}");
         }
         let _links: Vec<_> = (0..8).map(|_| nic.endpoint().unwrap()).collect();
         let memory = Mapping::anonymous(64 << 20).unwrap();
