@@ -6,13 +6,15 @@ export CARGO
 FEATURES = $$(.ci/features)
 TEST = $(CARGO) test --locked $(FEATURES) --features testkit,capi
 CLIPPY = $(CARGO) clippy --locked --all-targets
+DLOPEN = --no-default-features --features verbs-dlopen,cuda,cli
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 LOOM_TARGET = $(TARGET)/loom
 DOC = RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps $(FEATURES)
 PUBLIC_API = .ci/public-api.py $(TARGET)/doc/spinlane
 COMPARE = .cache/bench/venv/bin/python -m benches.compare
 
-.PHONY: help demo test test-host test-loom test-verbs test-mlx5 test-mlx5-current test-gpu lint
+.PHONY: help demo test test-host test-loom test-verbs test-gpu lint
+.PHONY: test-mlx5 test-mlx5-current test-dlopen bindings
 .PHONY: install-c header test-c test-python test-servers test-servers-ci public-api
 .PHONY: bench bench-gpu
 .NOTPARALLEL:
@@ -22,14 +24,16 @@ help:
 	@echo 'make test       all tests that need no GPU: test-host, test-c, test-loom, test-mlx5 and test-verbs'
 	@echo 'make test-mlx5  the RDMA tests through libmlx5, on an emulated NIC'
 	@echo 'make test-mlx5-current  the same as RoCE, on the newest rdma-core or that in RDMA_CORE'
+	@echo 'make test-dlopen  the command with verbs-dlopen: on the emulated NIC, and with no libibverbs'
 	@echo 'make test-gpu   the tests that need a GPU'
 	@echo 'make test-python  ruff, mypy and pytest on the wheel; downloads PyTorch and a small model'
 	@echo 'make test-servers  released vLLM and SGLang on the CPU; downloads them, and takes SERVERS'
 	@echo 'make bench      measure beside the peers, and rewrite docs/performance.md; takes ROWS'
 	@echo 'make bench-gpu  the same for the GPU rows; MERGE takes in those of another machine'
-	@echo 'make lint       rustfmt, clippy on each feature set, rustdoc, and the list of the public API'
+	@echo 'make lint       rustfmt, clippy on each feature set, rustdoc, licences, and the list of the public API'
 	@echo 'make install-c  install the C library; takes PREFIX, LIBDIR and DESTDIR'
 	@echo 'make header     write the C header anew'
+	@echo 'make bindings   write the bindings of verbs-dlopen anew'
 	@echo 'make public-api write tests/public-api.txt anew'
 
 demo:
@@ -79,8 +83,13 @@ test-mlx5:
 test-mlx5-current: export RDMA_CORE ?= $(CURDIR)/.cache/rdma-core
 test-mlx5-current:
 	@.ci/setup build rdma-core
-	EMULATED_NIC_ROCE=1 .ci/test-verbs --emulated --no-default-features \
-		--features verbs-dlopen,cuda,cli,testkit,capi
+	$(CARGO) test --locked $(DLOPEN) --features testkit,capi --test verbs_layout
+	EMULATED_NIC_ROCE=1 .ci/test-verbs --emulated $(DLOPEN) --features testkit,capi
+
+test-dlopen:
+	@.ci/setup build
+	$(CARGO) test --locked $(DLOPEN) --test cli libibverbs
+	tests/emulated-nic/run $(CARGO) test --locked $(DLOPEN) --test cli -- --ignored on_verbs
 
 test-gpu:
 	@.ci/setup build
@@ -102,8 +111,9 @@ else
 endif
 
 lint:
-	@.ci/setup build lint
+	@.ci/setup build lint deny
 	$(CARGO) fmt --check
+	PATH=$$PATH:$(CURDIR)/.cache/cargo-deny/bin $(CARGO) deny --locked check licenses bans
 	$(CLIPPY) $(FEATURES) -- -D warnings
 	$(CLIPPY) $(FEATURES) --features testkit,capi -- -D warnings
 	$(CLIPPY) --no-default-features -- -D warnings
@@ -121,6 +131,10 @@ public-api:
 install-c:
 	@.ci/setup build
 	.ci/c-library install
+
+bindings:
+	@.ci/setup build lint bindgen
+	.ci/verbs-bindings
 
 header:
 	@.ci/setup c

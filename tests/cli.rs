@@ -422,6 +422,26 @@ fn doctor_fails_when_a_path_that_exists_is_broken() {
     assert_eq!(statuses(&ended.json(), "shm, engine"), ["missing"]);
 }
 
+#[test]
+#[cfg(feature = "verbs-dlopen")]
+fn an_unusable_libibverbs_leaves_no_nics_and_a_reason() {
+    let folder = tempfile::tempdir().unwrap();
+    let library = folder.path().join("libibverbs.so.1");
+    let reports = |reason: &str| {
+        let info = run(spinlane("info").env("LD_LIBRARY_PATH", folder.path()));
+        assert!(info.out.contains(reason), "{}", info.out);
+    };
+    fs::write(&library, "").unwrap();
+    reports("libibverbs.so.1 is not installed, or cannot be loaded");
+    reports(library.to_str().unwrap());
+
+    // One that lacks the functions, as an old one lacks some.
+    let mut compile = Command::new("cc");
+    compile.args(["-shared", "-xc", "/dev/null", "-o"]).arg(&library);
+    assert!(compile.status().unwrap().success());
+    reports("not supported");
+}
+
 mod on_verbs {
     use super::*;
 

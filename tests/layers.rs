@@ -16,7 +16,7 @@ const LAYERS: [&[&str]; 6] = [
 const BINDINGS: [&str; 3] = ["bin", "capi", "python"];
 /// The bindings may use their public items, and no others.
 const PUBLIC_MODULES: [&str; 4] = ["config", "gpu", "metrics", "topology"];
-const SYSTEM_CRATES: [&str; 5] = ["libc", "rustix", "rdma_sys", "rdma_mummy_sys", "cudarc"];
+const SYSTEM_CRATES: [&str; 5] = ["libc", "rustix", "rdma_sys", "libloading", "cudarc"];
 const ASYNC_RUNTIMES: [&str; 8] = [
     "tokio",
     "async-std",

@@ -41,19 +41,22 @@ struct DeviceList {
 
 impl DeviceList {
     fn new(action: &str) -> Result<Self> {
+        if let Some(reason) = ffi::absence() {
+            let cause = format!("libibverbs.so.1 is not installed, or cannot be loaded ({reason})");
+            return Err(Error::new(ErrorKind::NoDevice, action, cause)
+                .remedy("install libibverbs1 and ibverbs-providers, or rdma-core"));
+        }
         let mut count = 0;
         // SAFETY: `count` is writable.
         if let Some(devices) = NonNull::new(unsafe { ffi::ibv_get_device_list(&mut count) }) {
             return Ok(Self { devices, count: count as usize });
         }
         let cause = io::Error::last_os_error();
-        let missing = |cause| Error::new(ErrorKind::NoDevice, action, cause);
         Err(match cause.raw_os_error() {
-            Some(libc::ENOSYS) => missing("the kernel has no RDMA support")
-                .remedy("load ib_uverbs and the NIC's driver"),
-            // The run-time loader's answer when it found no library.
-            Some(libc::EOPNOTSUPP) => missing("libibverbs.so.1 is not installed")
-                .remedy("install libibverbs1 and ibverbs-providers, or rdma-core"),
+            Some(libc::ENOSYS) => {
+                Error::new(ErrorKind::NoDevice, action, "the kernel has no RDMA support")
+                    .remedy("load ib_uverbs and the NIC's driver")
+            }
             _ => Error::new(ErrorKind::Verbs, action, cause),
         })
     }

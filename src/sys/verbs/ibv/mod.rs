@@ -1,17 +1,24 @@
-//! The real provider. This file alone knows which crate supplies the bindings.
+//! The real provider. This file alone knows where the bindings come from.
 
 mod context;
 mod device;
 mod layout;
+#[cfg(feature = "verbs-dlopen")]
+mod loaded;
 mod queues;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 
+#[cfg(feature = "verbs-dlopen")]
+use loaded as ffi;
+#[cfg(not(feature = "verbs-dlopen"))]
 mod ffi {
-    #[cfg(feature = "verbs-dlopen")]
-    pub(super) use rdma_mummy_sys::{ibv_query_port as query_port, *};
-    #[cfg(not(feature = "verbs-dlopen"))]
     pub(super) use rdma_sys::{___ibv_query_port as query_port, *};
+
+    /// A program that links the library does not start without it.
+    pub(super) fn absence() -> Option<&'static str> {
+        None
+    }
 }
 
 pub(crate) use context::devices;
