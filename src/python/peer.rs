@@ -90,7 +90,8 @@ impl Peer {
         self.peer.name()
     }
 
-    /// How bytes reach this peer: "verbs", "shm", "tcp" or "local". It never changes.
+    /// How bytes reach this peer: "verbs", "shm", "tcp" or "local". It changes only from TCP to
+    /// verbs, once that works.
     #[getter]
     fn transport(&self) -> String {
         self.peer.transport().to_string()
