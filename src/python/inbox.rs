@@ -13,9 +13,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::lock;
-use super::patience::{Patience, Seconds, blocking};
+use super::patience::{Aside, Patience, Seconds, blocking};
 use super::ports::Flight;
-use super::region::make;
+use super::region::SLOW_BYTES;
 use super::runtime::Runtime;
 use crate::{Fault, Peer, Place, PutBack, Receive, Region};
 
@@ -28,6 +28,9 @@ const MAX_SPARES: usize = 4;
 /// How long a call whose time is up waits to hear whether the message was there already. A poller
 /// answers in microseconds, unless the message is still arriving.
 const ANSWER_PATIENCE: Seconds = Seconds(Duration::from_millis(20));
+
+/// A longer message does not fit the usual inbox, so it cannot have been there whole.
+const WHOLE_BYTES: u64 = 1 << 20;
 
 /// A receive that no call has returned yet.
 struct Pending {
@@ -42,6 +45,8 @@ struct Line {
     pending: Option<Arc<Pending>>,
     /// The calls that are in progress. They share the receive.
     callers: usize,
+    /// Of memory for so many bytes, which a call had no time to wait for.
+    allocation: Option<(u64, Aside<crate::Result<Region>>)>,
 }
 
 #[derive(Default)]
@@ -60,10 +65,21 @@ impl Inbox {
         lock(&self.spares).clear();
     }
 
+    /// A line is kept only while it has something in it.
+    fn with_line<T>(&self, peer: &Peer, call: impl FnOnce(&mut Line) -> T) -> T {
+        let mut lines = lock(&self.lines);
+        let line = lines.entry(peer.clone()).or_default();
+        let value = call(line);
+        if let Line { pending: None, callers: 0, allocation: None } = line {
+            lines.remove(peer);
+        }
+        value
+    }
+
     /// Says whether this receive was still the peer's.
     fn remove(&self, peer: &Peer, pending: &Arc<Pending>) -> bool {
         let is_it = |known: &mut Arc<Pending>| Arc::ptr_eq(known, pending);
-        let removed = lock(&self.lines).get_mut(peer).and_then(|line| line.pending.take_if(is_it));
+        let removed = self.with_line(peer, |line| line.pending.take_if(is_it));
         let mut spares = lock(&self.spares);
         // Relaxed: see `put_one_back`.
         let is_scratch =
@@ -83,46 +99,57 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// The peer's receive, and whether it is new. A new one has room for `len` bytes.
-    fn pending(&self, len: u64, patience: &mut Patience) -> PyResult<(Arc<Pending>, bool)> {
-        let inbox = &self.runtime.inbox;
-        if let Some(pending) = lock(&inbox.lines)[self.peer].pending.clone() {
-            return Ok((pending, false));
-        }
+    /// Memory for a message of `len` bytes, unless the time runs out.
+    fn memory(&self, len: u64, patience: &mut Patience) -> PyResult<Option<Region>> {
+        let (runtime, inbox) = (self.runtime.clone(), &self.runtime.inbox);
         let spare = (len <= SCRATCH_BYTES).then(|| lock(&inbox.spares).pop()).flatten();
-        let allocate = move |engine: &crate::Engine| match len {
-            ..=SCRATCH_BYTES => engine.adopt(vec![0; SCRATCH_BYTES as usize]),
-            _ => engine.allocate(len, Place::Host),
+        let allocate = move || {
+            runtime.with_room(|engine| match len {
+                ..=SCRATCH_BYTES => engine.adopt(vec![0; SCRATCH_BYTES as usize]),
+                _ => engine.allocate(len, Place::Host),
+            })
         };
-        let into = match spare {
-            Some(spare) => spare,
-            None => make(self.runtime, patience, len, allocate)?,
-        };
-        let (port, mut lines) = (self.runtime.port()?, lock(&inbox.lines));
-        let line = lines.entry(self.peer.clone()).or_default();
-        if line.pending.is_none() {
-            let receive =
-                Receive::new(into.slice(..into.len().min(self.max_bytes))).from(self.peer);
-            let flight = port.submit(None, |port| port.submit(receive))?;
-            return Ok((
-                line.pending
-                    .insert(Arc::new(Pending { into, flight, is_lent: false.into() }))
-                    .clone(),
-                true,
-            ));
+        if len < SLOW_BYTES {
+            return Ok(Some(spare.map_or_else(allocate, Ok)?));
         }
-        drop(lines);
-        self.pending(len, patience)
+        let earlier = inbox.with_line(self.peer, |line| line.allocation.take());
+        let earlier = earlier.filter(|allocation| allocation.0 == len);
+        let allocation = earlier.unwrap_or_else(|| (len, Aside::start(allocate)));
+        let outcome = patience.until_or_none(|slice| allocation.1.take(slice));
+        if !matches!(outcome, Ok(Some(_))) {
+            inbox.with_line(self.peer, |line| line.allocation = Some(allocation));
+        }
+        Ok(outcome?.transpose()?)
+    }
+
+    /// The peer's receive, and whether it is new. A new one has room for `len` bytes.
+    fn pending(&self, len: u64, patience: &mut Patience) -> PyResult<Option<(Arc<Pending>, bool)>> {
+        let inbox = &self.runtime.inbox;
+        if let Some(pending) = inbox.with_line(self.peer, |line| line.pending.clone()) {
+            return Ok(Some((pending, false)));
+        }
+        let Some(into) = self.memory(len, patience)? else { return Ok(None) };
+        let port = self.runtime.port()?;
+        inbox.with_line(self.peer, |line| {
+            if let Some(pending) = &line.pending {
+                return Ok(Some((pending.clone(), false)));
+            }
+            let room = into.slice(..into.len().min(self.max_bytes));
+            let flight =
+                port.submit(None, |port| port.submit(Receive::new(room).from(self.peer)))?;
+            let pending = Arc::new(Pending { into, flight, is_lent: false.into() });
+            Ok(Some((line.pending.insert(pending).clone(), true)))
+        })
     }
 
     /// Waits until the next message is whole, and gives its length too.
     fn arrival(&self, patience: &mut Patience) -> PyResult<Option<(Arc<Pending>, u64)>> {
         let (start, mut len) = (Instant::now(), 0);
         loop {
-            let (pending, is_new) = self.pending(len, patience)?;
+            let Some((pending, is_new)) = self.pending(len, patience)? else { return Ok(None) };
             let rest = |slice| pending.flight.rest(start, slice);
             let mut outcome = patience.until_or_none(rest)?;
-            if outcome.is_none() && is_new {
+            if outcome.is_none() && is_new && len <= WHOLE_BYTES {
                 pending.flight.ask_to_cancel();
                 outcome = Patience::new(Some(ANSWER_PATIENCE)).until_or_none(rest)?;
             }
@@ -147,14 +174,10 @@ impl Call<'_> {
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        let mut lines = lock(&self.runtime.inbox.lines);
-        let Some(line) = lines.get_mut(self.peer) else { return };
-        line.callers -= 1;
-        match &line.pending {
-            _ if line.callers > 0 => {}
-            Some(pending) => pending.flight.cancel(),
-            None => drop(lines.remove(self.peer)),
-        }
+        self.runtime.inbox.with_line(self.peer, |line| {
+            line.callers -= 1;
+            line.pending.iter().filter(|_| line.callers == 0).for_each(|it| it.flight.cancel());
+        });
     }
 }
 
@@ -166,13 +189,11 @@ pub fn next_message<'py>(
     patience: &mut Patience,
 ) -> PyResult<Option<Bound<'py, PyBytes>>> {
     runtime.engine()?;
-    let mut lines = lock(&runtime.inbox.lines);
-    let has_news = lines.contains_key(peer) || peer.has_message() || peer.fault().is_some();
-    if !has_news && patience.has_run_out() {
+    let has_pending = lock(&runtime.inbox.lines).get(peer).is_some_and(|it| it.pending.is_some());
+    if !has_pending && !peer.has_message() && peer.fault().is_none() && patience.has_run_out() {
         return Ok(None);
     }
-    lines.entry(peer.clone()).or_default().callers += 1;
-    drop(lines);
+    runtime.inbox.with_line(peer, |line| line.callers += 1);
     let call = Call { runtime, peer, max_bytes: max_bytes.unwrap_or(u64::MAX) };
     while let Some((pending, len)) = patience.block(py, |patience| call.arrival(patience))? {
         let message = PyBytes::new_with(py, len as usize, |into| match len {
@@ -190,13 +211,14 @@ pub fn next_message<'py>(
 
 /// Before another kind of receive, from this peer or from any: puts back what calls have left.
 pub fn put_back(py: Python<'_>, runtime: &Arc<Runtime>, peer: Option<&Peer>) -> PyResult<()> {
-    let left_by = |(peer, line): (&Peer, &Line)| {
+    let left_by = |(peer, line): (&Peer, &mut Line)| {
+        line.allocation = None;
         Some((peer.clone(), line.pending.clone().filter(|_| line.callers == 0)?))
     };
-    let lines = lock(&runtime.inbox.lines);
+    let mut lines = lock(&runtime.inbox.lines);
     let left: Vec<_> = match peer {
-        Some(peer) => lines.get_key_value(peer).and_then(left_by).into_iter().collect(),
-        None => lines.iter().filter_map(left_by).collect(),
+        Some(peer) => lines.get_mut(peer).and_then(|it| left_by((peer, it))).into_iter().collect(),
+        None => lines.iter_mut().filter_map(left_by).collect(),
     };
     drop(lines);
     for (peer, pending) in left {
@@ -227,15 +249,13 @@ fn put_one_back(
         }
         flight.rest(start, slice).map(Ok)
     })??;
-    let mut lines = lock(&runtime.inbox.lines);
-    let is_it = |line: &&mut Line| line.pending.as_ref().is_some_and(|it| Arc::ptr_eq(it, pending));
-    let Some(line) = lines.get_mut(peer).filter(is_it) else { return Ok(()) };
-    if let Ok(success) = outcome {
-        submit(PutBack::whole(peer, into.slice(..success.value)))?;
-    }
-    line.pending = None;
-    if line.callers == 0 {
-        lines.remove(peer);
-    }
-    Ok(())
+    runtime.inbox.with_line(peer, |line| {
+        if line.pending.as_ref().is_some_and(|known| Arc::ptr_eq(known, pending)) {
+            if let Ok(success) = outcome {
+                submit(PutBack::whole(peer, into.slice(..success.value)))?;
+            }
+            line.pending = None;
+        }
+        Ok(())
+    })
 }

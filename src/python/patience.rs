@@ -1,8 +1,10 @@
 //! Blocking without the GIL, in slices between which Ctrl-C is noticed. The blocked thread owns it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, bounded};
 use pyo3::prelude::*;
 
 use super::arguments::wrong_type;
@@ -156,22 +158,35 @@ impl Patience {
         }
     }
 
-    /// Runs a call that cannot be cut into slices on a thread of its own. If the wait ends early,
-    /// the call goes on there. With no thread to be had, it runs on this one.
+    /// Runs a call that cannot be cut into slices [`Aside`]. If the wait ends early, it goes on.
     pub fn aside<T: Send + 'static>(
         &mut self,
         awaited: &str,
         call: impl FnOnce() -> T + Send + 'static,
     ) -> PyResult<T> {
-        let (sender, outcome) = crossbeam_channel::bounded(1);
-        let call = Arc::new(Mutex::new(Some(move || {
-            sender.send(std::panic::catch_unwind(std::panic::AssertUnwindSafe(call))).ok();
-        })));
+        let aside = Aside::start(call);
+        self.until(awaited, |slice| aside.take(slice))
+    }
+}
+
+/// A call on a thread of its own.
+pub struct Aside<T>(Receiver<std::thread::Result<T>>);
+
+impl<T: Send + 'static> Aside<T> {
+    /// With no thread to be had, it runs on this one.
+    pub fn start(call: impl FnOnce() -> T + Send + 'static) -> Self {
+        let (sender, outcome) = bounded(1);
+        let call = move || drop(sender.send(catch_unwind(AssertUnwindSafe(call))));
+        let call = Arc::new(Mutex::new(Some(call)));
         let run = move || lock(&call).take().into_iter().for_each(|call| call());
         if std::thread::Builder::new().name("spinlane-call".into()).spawn(run.clone()).is_err() {
             run();
         }
-        let outcome = self.until(awaited, |slice| outcome.recv_timeout(slice).ok())?;
-        Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        Self(outcome)
+    }
+
+    /// Its value, once, if that comes in time.
+    pub fn take(&self, timeout: Duration) -> Option<T> {
+        Some(self.0.recv_timeout(timeout).ok()?.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 }

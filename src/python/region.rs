@@ -26,7 +26,7 @@ use super::view::View;
 use crate::{Engine, Fault, LocalMemory, Place, Port, Rejected};
 
 /// From here up, making memory can take longer than Ctrl-C should.
-const SLOW_BYTES: u64 = 32 << 20;
+pub const SLOW_BYTES: u64 = 32 << 20;
 
 /// What one more segment costs to register, as bytes.
 const SEGMENT_BYTES: u64 = 64 << 10;

@@ -155,15 +155,24 @@ import os, sys, spinlane
 engine = spinlane.Engine()
 me, region, pool = engine.myself(), engine.register(bytearray(2)), engine.pool(2, 8)
 buf, grant, token = pool.take(), me.grant(region, "w"), engine.receive(region)
+own, connecting = engine.allocate(2), engine.start_connect("no port")
+view, remote = memoryview(own.view()), me.remote(grant.descriptor)
+view[:] = b"hi"
 if os.fork() == 0:
+    assert view == b"hi"
     for call in (engine.peers, token.wait, token.cancel, grant.revoke, pool.take, me.receive_bytes,
-                 lambda: me.send(buf), lambda: bytes(region), lambda: engine.register(b"x")):
+                 lambda: me.send(buf), lambda: bytes(region), lambda: engine.register(b"x"),
+                 engine.fileno, engine.next_event, me.try_receive_bytes, connecting.done, own.view,
+                 lambda: spinlane.wait_any([token]), lambda: spinlane.copy(own, region),
+                 lambda: engine.scatter([spinlane.Write(remote, own)]), lambda: me.grant(own, "r"),
+                 lambda: remote.fetch_add(0, 1), lambda: me.receive(own), lambda: bytes(buf)):
         try:
             call()
             sys.exit(f"{call} was not refused")
         except spinlane.ClosedError as error:
             assert "fork" in str(error)
-    region.close(), me.close(), engine.close()
+    with grant, buf:
+        region.close(), me.close(), engine.close()
     own = spinlane.Engine().myself()
     own.send(b"own")
     assert own.receive_bytes() == b"own"

@@ -77,9 +77,9 @@ def test_many_tokens_are_cancelled_one_by_one_while_their_thread_waits():
 
 
 def test_many_regions_and_grants_come_and_go():
-    with spinlane.Engine(max_regions=10_000, max_grants=40_000) as engine:
-        me, regions = engine.myself(), [engine.register(bytearray(8)) for _ in range(10_000)]
-        grants = [me.grant(region, "w") for region in regions + regions[:1] * 30_000]
+    with spinlane.Engine(max_regions=5000, max_grants=40_000) as engine:
+        me, regions = engine.myself(), [engine.register(bytearray(8)) for _ in range(5000)]
+        grants = [me.grant(region, "w") for region in regions + regions[:1] * 35_000]
         for token in [grant.revoke() for grant in grants]:
             token.wait(PATIENCE_S)
         for region in regions:

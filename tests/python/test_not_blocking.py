@@ -46,13 +46,11 @@ def test_wait_any_gives_the_first_token_that_is_done(pair):
     assert spinlane.wait_any(own, 0) is own[1]
 
 
-@pytest.mark.parametrize("size", [0, 5, 100_000, 3_000_000])
+@pytest.mark.parametrize("size", [0, 5, 100_000, 40_000_000])
 def test_a_receive_that_does_not_wait(pair, size):
     assert pair.to_a.try_receive_bytes() is None
     pair.to_b.send(b"x" * size), pair.to_b.send(b"next")
-    while (message := pair.to_a.try_receive_bytes()) is None:
-        time.sleep(0.001)
-    assert message == b"x" * size
+    assert eventually(lambda: {pair.to_a.try_receive_bytes()} - {None}) == {b"x" * size}
     assert eventually(pair.to_a.try_receive_bytes) == b"next"
     assert pair.to_a.try_receive_bytes() is None
 

@@ -97,8 +97,12 @@ class Memory:
         if storage.device.type not in ("cpu", "cuda"):
             raise InputError(f"cannot register a tensor on the device {storage.device}")
         self.holders.append(_storage.fix(storage))
-        if not (self.is_pinned or storage.is_cuda) and sys.modules["torch"].cuda.is_initialized():
-            self.is_pinned = storage.is_pinned()
+        torch = sys.modules["torch"]
+        if not (self.is_pinned or storage.is_cuda) and torch.cuda.is_initialized():
+            # A storage's own `is_pinned` warns of a deprecation inside it.
+            self.is_pinned = (
+                torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).is_pinned()
+            )
 
     def add_tensor(self, tensor: Any) -> None:
         if str(tensor.layout) != "torch.strided" or tensor.is_nested:
