@@ -9,7 +9,6 @@ use super::arguments::{number, wrong_type};
 use super::holds::{Awaits, Book, Brings, point_in};
 use super::patience::{Patience, Seconds, nap};
 use super::stream::{Event, Follows, Latch, Trigger};
-use crate::gpu;
 
 /// The type of spinlane.NOW. With after=NOW, an operation or a grant waits for no CUDA stream.
 #[pyclass(module = "spinlane", frozen)]
@@ -26,8 +25,8 @@ impl Now {
 #[derive(Clone)]
 pub enum After {
     Now,
-    Event(gpu::Event),
-    Trigger(gpu::Trigger, u64),
+    Event(crate::gpu::Event),
+    Trigger(crate::gpu::Trigger, u64),
 }
 
 impl FromPyObject<'_, '_> for After {

@@ -23,9 +23,10 @@ SENDER = f"""
 import array, sys, spinlane
 engine = spinlane.Engine(transport=sys.argv[2], peer_timeout="200s")
 peer = engine.connect(sys.argv[1])
-peer.send(array.array("I", range({WORDS})))
-peer.send(b"next")
-sys.stdin.read()
+long = peer.send(array.array("I", range({WORDS})))
+for line in sys.stdin:
+    peer.send(line.strip().encode())
+long.wait()
 """
 
 
@@ -49,8 +50,13 @@ def stalled(request):
                 sender.kill()
 
 
-def test_receive_bytes_takes_up_a_half_received_message(stalled):
+def go_on(stalled):
+    stalled.sender.stdin.write(b"next\n")
     stalled.sender.send_signal(signal.SIGCONT)
+
+
+def test_receive_bytes_takes_up_a_half_received_message(stalled):
+    go_on(stalled)
     assert [stalled.peer.receive_bytes(PATIENCE_S) for _ in range(2)] == [LONG, b"next"]
 
 
@@ -65,9 +71,19 @@ def test_any_other_receive_gets_it_in_order(stalled, receiver, is_whole_by_then)
         receive(engine.allocate(4)).wait(PATIENCE_S)
     sums, buf = np.ones(WORDS, np.uint32), engine.pool(1, 4).take()
     tokens = [receive(engine.register(sums), reduce="sum", dtype="u32"), receive(buf)]
-    stalled.sender.send_signal(signal.SIGCONT)
+    go_on(stalled)
     assert [token.wait(PATIENCE_S).peer for token in tokens] == [stalled.peer] * 2
     assert ((sums - 1).tobytes(), bytes(buf)) == (LONG, b"next")
+
+
+def test_it_outlives_a_sender_that_finishes_it_and_exits(stalled):
+    stalled.sender.stdin.close()
+    stalled.sender.send_signal(signal.SIGCONT)
+    eventually(lambda: stalled.peer.fault)
+    stalled.sender.wait()
+    into = stalled.engine.allocate(len(LONG))
+    assert stalled.engine.receive(into).wait(PATIENCE_S).peer == stalled.peer
+    assert bytes(into) == LONG
 
 
 def test_it_can_be_put_back_again_and_again(stalled):

@@ -191,7 +191,7 @@ impl Session {
             (_, Work::Transfer(_)) => return self.abort_transfer(cx, id, fault),
             (_, Work::Atomic(_)) => self.notes.forget(id),
             // A receive that has met its message goes on, so that no message is lost.
-            _ => return,
+            _ => return self.receiving.may_get_back |= fault == Fault::Cancelled,
         }
         self.fail(cx, id, fault);
     }
@@ -343,7 +343,10 @@ impl Session {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.end == Some(End::Quiet) && !self.receiving.has_backlog() && self.rails.are_idle()
+        self.end == Some(End::Quiet)
+            && !self.receiving.has_backlog()
+            && !self.receiving.may_get_back
+            && self.rails.are_idle()
     }
 }
 

@@ -38,6 +38,9 @@ pub(super) struct Receiving {
     landing: Option<Landing>,
     /// It comes before the inbox.
     returned: Option<Returned>,
+    /// The last receive was cancelled too late, so its message may be put back, even once the peer
+    /// is lost.
+    pub may_get_back: bool,
     is_in_backlog: bool,
     /// The peer's `has_message`.
     shows_message: bool,
@@ -79,6 +82,7 @@ impl Receiving {
             begin_at: None,
             landing: None,
             returned: None,
+            may_get_back: false,
             is_in_backlog: false,
             shows_message: false,
             batch: 0,
@@ -270,6 +274,7 @@ impl Session {
         if self.end.is_some() {
             self.drop_returned(cx, self.refusal.unwrap_or(Fault::PeerClosed));
             self.receiving.inbox.clear();
+            self.receiving.may_get_back = false;
             self.drain_inbox(cx);
         }
     }
@@ -437,6 +442,7 @@ impl Session {
     fn begin_landing(&mut self, cx: &mut Context, id: OpId, len: u64) {
         let intake = *intake_of(&cx.ops[id]);
         cx.ops[id].stamp = cx.now;
+        self.receiving.may_get_back = false;
         self.receiving.landing = Some(Landing { id, intake, len, landed: 0, staged: None });
     }
 
