@@ -77,7 +77,12 @@ impl Grantee for Party {
 
     fn wait_until_quiet(&self, grant: Id, timeout: Duration) -> Result<(), Fault> {
         if let Some(hub) = self.hub.upgrade() {
-            hub.wait_until(timeout, || self.ledger.is_quiet(grant) != Ok(false));
+            // An engine that has leaked keeps even the sessions that no driver came to see.
+            let has_leaked = || hub.stopped.get() == Some(&Fault::Leaked);
+            hub.wait_until(timeout, || self.ledger.is_quiet(grant) != Ok(false) || has_leaked());
+            if has_leaked() {
+                return Err(Fault::Leaked);
+            }
         }
         self.ledger.is_quiet(grant)?.then_some(()).ok_or(Fault::TimedOut)
     }

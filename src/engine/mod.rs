@@ -249,7 +249,9 @@ impl Closer for Weak<Desk> {
     fn close(&self, peer: &Party) {
         if let Some(desk) = self.upgrade() {
             desk.close_peer(peer.id);
-            desk.hub.wait_until(Duration::MAX, || peer.ledger.is_closed());
+            desk.hub.wait_until(Duration::MAX, || {
+                peer.ledger.is_closed() || desk.hub.stopped.get().is_some()
+            });
         }
     }
 }

@@ -27,6 +27,7 @@ const SLEEP_NS: u64 = 100_000;
 /// How long it sleeps at a time while it polls revocations itself.
 const REVOCATION_NAP: Duration = Duration::from_micros(100);
 
+/// The box keeps a driver off the hot path's stack.
 #[cold]
 fn take_boxed(inline: &mut Option<Stepper>) -> Option<Box<Stepper>> {
     inline.take().map(Box::new)
@@ -76,7 +77,6 @@ impl Port {
     }
 
     #[cold]
-    #[expect(clippy::boxed_local, reason = "the box keeps a driver off the hot path's stack")]
     fn retire_inline(&self, stepper: Box<Stepper>, has_panicked: bool) {
         self.pollers.retire(*stepper, has_panicked);
     }
