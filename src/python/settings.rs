@@ -42,7 +42,7 @@ impl Nic {
         if let Some(idle) = idle {
             nic = nic.idle(idle.0.parse()?);
         }
-        Ok(Self(group.iter().fold(nic, |nic, group| nic.group(&*group.0))))
+        Ok(Self(group.iter().fold(nic, |nic, group| nic.group(&group.0))))
     }
 
     fn __repr__(&self) -> String {
