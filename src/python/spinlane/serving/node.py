@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .._errors import Error, PeerFault
 from .. import Address
+from .._errors import Error, PeerFault
 from .._native import Engine, Nic, Peer, Region
 from .layout import Layout
 from .mailbox import Mailbox, drop, log
@@ -58,10 +58,10 @@ class Node:
         self._thread = threading.Thread(target=self._run, name="spinlane-serving", daemon=True)
         self._thread.start()
 
-    def expect(self, transfer: str, prefill: Prefill) -> Load:
-        """Tells prefill that a request has arrived here, so that it keeps the request's blocks."""
+    def expect(self, transfer: str, prefill: Prefill, *, wanted: bool = True) -> Load:
+        """Tells prefill to keep a request's blocks for this rank, or that they are not wanted."""
         load = Load(self._receiver, transfer)
-        self._mailbox.later(lambda: self._receiver.expect(load, prefill))
+        self._mailbox.later(lambda: self._receiver.expect(load, prefill, wanted))
         return load
 
     def offer(self, transfer: str, claims: Mapping[str, object] | None = None) -> Offer:

@@ -107,13 +107,15 @@ class Receiver:
         self._by_number: dict[int, _State] = {}
         self._endings: list[_Ending] = []
 
-    def expect(self, load: Load, prefill: Prefill) -> None:
+    def expect(self, load: Load, prefill: Prefill, wanted: bool) -> None:
         if (server := self._servers.get(prefill)) is None:
             server = self._servers[prefill] = _Server(prefill)
             threading.Thread(target=self._find, args=[server], daemon=True).start()
         state = _State(load, next(self._numbers), server)
         self._states[load] = self._by_number[state.number] = state
-        if server.refusal:
+        if not wanted:
+            self.abort(load)
+        elif server.refusal:
             self._end(state, "failed", server.refusal)
         else:
             self._tell(state, "want")
@@ -273,10 +275,11 @@ class Receiver:
                 ending.revocations[grant], ending.retry_at = None, now + 1
         if ending.revocations:
             return False
-        seconds = ending.since - state.started if ending.outcome == "done" else None
-        revocation = time.monotonic() - ending.since if state.grants else None
-        report = Report("load", ending.outcome, dict(state.nbytes), seconds, revocation)
-        self.mailbox.reports.append(report)
+        if state.tables is not None or ending.outcome == "failed":
+            seconds = ending.since - state.started if ending.outcome == "done" else None
+            revocation = time.monotonic() - ending.since if state.grants else None
+            report = Report("load", ending.outcome, dict(state.nbytes), seconds, revocation)
+            self.mailbox.reports.append(report)
         state.load.failure = ending.failure
         state.load.done = True
         return True
