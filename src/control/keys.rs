@@ -16,7 +16,7 @@ use crate::driver::hub::Hub;
 use crate::driver::party::Party;
 use crate::error::Fault;
 use crate::memory::id::Id;
-use crate::memory::keys::{MAX_NICS, RemoteKeys};
+use crate::memory::keys::RemoteKeys;
 use crate::memory::region::Memory;
 use crate::memory::segments::Segments;
 
@@ -92,11 +92,9 @@ impl KeyTables {
 /// An address and a length for each segment, and then each NIC's rkey for each.
 fn send_table(channel: &mut Channel, memory: &Memory) {
     let ranges: Vec<_> = memory.view(0).parts(memory.len).map(<[u64; 2]>::from).collect();
-    let (mut table, nics) = (ranges.as_bytes().to_vec(), memory.rkeys.nics());
-    for nic in (0..MAX_NICS).filter(|nic| nics & 1 << nic != 0) {
-        table.extend((0..ranges.len()).flat_map(|at| memory.rkeys.get(nic, at).to_le_bytes()));
-    }
-    channel.attach(&table);
+    let (nics, keys) = memory.rkeys.all();
+    channel.attach(ranges.as_bytes());
+    channel.attach(keys.as_bytes());
     let (region, segments) = (memory.id, ranges.len());
     channel.send(&Message::Keys(KeyMessage::Table { region, segments, nics }));
 }

@@ -62,6 +62,16 @@ impl Keys {
         self.nics.load(Ordering::Acquire)
     }
 
+    /// The NICs that have keys, and those of one NIC after another.
+    pub fn all(&self) -> (u64, Vec<u32>) {
+        let nics = self.nics();
+        let with_keys = (0..MAX_NICS).filter(|nic| nics & 1 << nic != 0);
+        (
+            nics,
+            with_keys.flat_map(|nic| (0..self.segments).map(move |at| self.get(nic, at))).collect(),
+        )
+    }
+
     /// The key of a NIC that has been seen among [`nics`](Self::nics).
     #[inline]
     pub fn get(&self, nic: usize, segment: usize) -> u32 {

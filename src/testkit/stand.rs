@@ -11,6 +11,7 @@ use crate::memory::id::Ids;
 use crate::memory::keys::Keys;
 use crate::memory::recall::PeerRecalls;
 use crate::memory::region::{Keeper, Memory};
+use crate::memory::segments::Segments;
 use crate::memory::window::Spot;
 use crate::memory::{Place, Region};
 use crate::peer::{Closer, Peer};
@@ -104,38 +105,43 @@ impl Stand {
 
     /// All of an arena as one region. With `is_direct`, NICs reach it and a peer may borrow it.
     pub fn region(&mut self, arena: &Arc<Arena>, place: Place, is_direct: bool) -> Region {
-        Region::new(self.memory(arena, place, is_direct, 0..ARENA_BYTES as u64))
+        let nics = if is_direct { u64::MAX } else { 0 };
+        Region::new(self.memory(arena, place, nics, &[0, ARENA_BYTES as u64]))
     }
 
+    /// The arena from the first of these offsets to the last, with a segment between each two.
+    /// `nics` has a bit for each NIC that takes it, and with any bit set a peer may borrow it.
     pub fn memory(
         &mut self,
         arena: &Arc<Arena>,
         place: Place,
-        is_direct: bool,
-        range: std::ops::Range<u64>,
+        nics: u64,
+        edges: &[u64],
     ) -> Arc<Memory> {
-        let (address, len) = (arena.address() + range.start, range.end - range.start);
-        let register = |nic: &Arc<VerbsNic>| {
-            // SAFETY: The memory's keeper holds the arena for longer than the registration.
-            unsafe { nic.register(Source::Host { address, len }, true, true) }.unwrap()
-        };
-        let registrations: Vec<_> = self.nics.iter().filter(|_| is_direct).map(register).collect();
-        let [lkeys, rkeys] = [Registration::local, Registration::remote].map(|keyed| {
-            let keys = Keys::new(self.nics.len(), 1);
-            for (nic, made) in registrations.iter().enumerate() {
-                keys.set(nic, [keyed(made).key].into_iter());
-            }
-            keys
-        });
+        let range = |two: &[u64]| (arena.address() + two[0], two[1] - two[0]);
+        let ranges: Vec<_> = edges.windows(2).map(range).collect();
+        let [lkeys, rkeys] = [(); 2].map(|()| Keys::new(self.nics.len(), ranges.len()));
+        let mut registrations = Vec::new();
+        for (index, nic) in self.nics.iter().enumerate().filter(|(index, _)| nics & 1 << index != 0)
+        {
+            let register = |&(address, len)| {
+                // SAFETY: The memory's keeper holds the arena for longer than the registration.
+                unsafe { nic.register(Source::Host { address, len }, true, true) }.unwrap()
+            };
+            let made: Vec<_> = ranges.iter().map(register).collect();
+            lkeys.set(index, made.iter().map(|each| each.local().key));
+            rkeys.set(index, made.iter().map(|each| each.remote().key));
+            registrations.extend(made);
+        }
         Arc::new(Memory {
             engine: self.hub.id,
             fork: self.hub.fork,
             id: self.region_ids.take().unwrap(),
-            start: Spot { address, place },
-            segments: None,
-            len,
+            start: Spot { address: ranges[0].0, place },
+            segments: Segments::new(&ranges).filter(|_| ranges.len() > 1),
+            len: edges[edges.len() - 1] - edges[0],
             writable: true,
-            lendable: is_direct,
+            lendable: nics != 0,
             lkeys,
             rkeys,
             refusal: None,

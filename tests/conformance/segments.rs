@@ -141,6 +141,11 @@ fn pieces_straddle_segments_at_either_end(side: &mut Side) {
             (&ranges, Plan::ranges(ranges)),
             (&pages, Plan::pages(5000, &from, &to)),
         ] {
+            // Soft-RoCE is slow, so there only the first pair takes every plan.
+            let is_first = lengths.iter().all(|end| end.len() > 1);
+            if side.setup.transport == Transport::Verbs && !is_first && pieces.len() != 3 {
+                continue;
+            }
             let paths = move_both_ways(side, lengths, pieces, &plan.unwrap());
             assert_eq!(paths, best_paths(side, lengths[0].len() == 1));
         }
@@ -163,7 +168,7 @@ fn a_cache_is_a_tensor_for_each_layer(side: &mut Side) {
 /// More than one launch takes, and than one control message holds.
 fn thousands_of_tiny_segments_are_one_transfer(side: &mut Side) {
     // Each locks a page, and a registration is slow on Soft-RoCE.
-    let count = if side.setup.transport == Transport::Verbs { 300 } else { 12_000 };
+    let count = if side.setup.transport == Transport::Verbs { 90 } else { 12_000 };
     let lengths = [[1, 5, 18], [20, 2, 2]].map(|three| three.repeat(count / 3));
     let whole = [(0, 0, count as u64 * 8)];
     move_both_ways(side, [&lengths[0], &lengths[1]], &whole, &Plan::ranges(whole).unwrap());

@@ -350,7 +350,10 @@ impl Session {
     ) {
         let op = &mut cx.ops[id];
         op.progress.stripes -= 1;
-        op.stamp = cx.now;
+        // Every failover brings a fence, which may pass where the bytes never do.
+        if method != Method::Fence {
+            op.stamp = cx.now;
+        }
         if let Err(fault) = result {
             op.progress.has_gap = true;
             match (fault, method) {

@@ -110,7 +110,12 @@ impl World {
                 home: random.usize(..scenario.drivers[side]),
                 may_sleep: scenario.may_sleep,
             });
-            Side::new(stand, side, (&scenario, &arena), &mut random)
+            let mut made = Side::new(stand, side, (&scenario, &arena), &mut random);
+            // One seed in four has segments: at both ends, or at one.
+            if [3, 11, [1, 9][side]].contains(&(seed % 16)) {
+                made.add_segmented(&arena, &mut random);
+            }
+            made
         });
         let mut world = Self {
             scenario,

@@ -1,6 +1,7 @@
 //! The two control threads and the socket between them, with random delays. Side 0 builds the links.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use super::World;
 use super::scenario::{MS, one_in};
@@ -9,7 +10,9 @@ use crate::config::Transport;
 use crate::driver::hub::{Notice, RailSpec};
 use crate::error::Fault;
 use crate::memory::id::Id;
-use crate::memory::window::{Spot, Window};
+use crate::memory::keys::RemoteKeys;
+use crate::memory::segments::Segments;
+use crate::memory::window::Window;
 use crate::memory::{Place, Rights};
 use crate::transport::Link;
 use crate::transport::shm::Offer;
@@ -56,6 +59,7 @@ pub(super) struct Desk {
     events: VecDeque<(u64, Event)>,
     rails: BTreeMap<u32, Rail>,
     lent: Vec<Id>,
+    tables: Vec<Arc<RemoteKeys>>,
     pub is_peer_gone: bool,
 }
 
@@ -204,6 +208,16 @@ impl World {
                 None => self.post(other, Event::Deny { grant }),
             },
             Event::Deny { grant } => hub.refuse_borrow(&party, grant),
+            Event::Lend { region } if party.transport == Transport::Verbs => {
+                let memory = self.sides[other].memory(region);
+                let ranges: Vec<_> = memory.view(0).parts(memory.len).collect();
+                let (nics, keys) = memory.rkeys.all();
+                let (table, nics) = (party.keys.of(region), (nics, self.scenario.nics));
+                assert!(table.fill(Segments::new(&ranges).unwrap(), nics, &keys, 0));
+                self.plane.desks[side].tables.push(table);
+                self.count("table of keys");
+                hub.attend(&party);
+            }
             Event::Lend { region } => {
                 let window = self.map(other, region);
                 party.borrowed.open(region, window);
@@ -249,15 +263,15 @@ impl World {
 
     /// Now and then a mapping fails, or is for another GPU than the one that needs it.
     fn map(&mut self, owner: usize, region: Id) -> Window {
-        let memory = self.sides[owner].regions[region.index()].memory();
-        let start = match memory.start.place {
+        let memory = self.sides[owner].memory(region);
+        let mut start = memory.view(0);
+        match start.place {
             _ if one_in(&mut self.random, 8) => return Window::REFUSED,
-            Place::Gpu(_) if one_in(&mut self.random, 4) => {
-                Spot { place: Place::Gpu(1), ..memory.start }
-            }
-            _ => memory.start,
-        };
-        Window { start: start.into(), len: memory.len, rights: Rights::READ }
+            Place::Gpu(_) if one_in(&mut self.random, 4) => start.place = Place::Gpu(1),
+            _ => {}
+        }
+        // SAFETY: Both sides keep their regions until the run is over.
+        unsafe { Window::new(start, memory.len, Rights::READ) }
     }
 
     pub(super) fn lose_peer(&mut self, side: usize, cause: Fault) {

@@ -10,9 +10,11 @@ use crate::driver::hub::{ALARM_KEY, nanoseconds};
 use crate::error::Fault;
 use crate::gpu::Trigger;
 use crate::gpu::fake::FakeCopier;
+use crate::memory::id::Id;
+use crate::memory::region::Memory;
 use crate::memory::{Place, Pool, Region};
 use crate::port::Port;
-use crate::testkit::arena::{Arena, Watched};
+use crate::testkit::arena::{ARENA_BYTES, Arena, Watched};
 use crate::testkit::stand::{GPU, Stand};
 
 pub(super) const POOL_BUFS: usize = 2;
@@ -38,6 +40,8 @@ pub(super) struct Side {
     pub ports: [Option<Port>; 2],
     /// Each is all of the arena. The first is host memory that NICs and peers reach.
     pub regions: Vec<Region>,
+    /// If there are any, transfers take these in place of the regions that NICs and peers reach.
+    pub segmented: Vec<Region>,
     pub pool: Pool,
     pub trigger: Trigger,
     pub seats: Vec<Seat>,
@@ -77,8 +81,12 @@ impl Side {
         Self {
             ports: [pick(random, &[6, 16, 48]), 4].map(|depth| Some(stand.port(depth))),
             regions,
-            pool: Pool::new(stand.memory(arena, Place::Host, false, bufs.range()), BUF_BYTES as _)
-                .unwrap(),
+            segmented: Vec::new(),
+            pool: Pool::new(
+                stand.memory(arena, Place::Host, 0, &[bufs.start, bufs.range().end]),
+                BUF_BYTES as _,
+            )
+            .unwrap(),
             trigger: Trigger::new(),
             seats: vec![Seat::default(); stand.drivers.len()],
             frozen_until_ns: 0,
@@ -87,6 +95,29 @@ impl Side {
             linkless_since_ns: None,
             stand,
         }
+    }
+
+    /// Makes a region of many segments for each place, which one of several NICs may refuse. Edges
+    /// lie where the first lots will, and some lie close together.
+    pub fn add_segmented(&mut self, arena: &Arc<Arena>, random: &mut Rng) {
+        for place in Vec::from_iter(self.regions.iter().step_by(2).map(Region::place)) {
+            let mut edges = vec![0];
+            for _ in 0..120 {
+                let longest = pick(random, &[8, 100, 1000, 10_000]);
+                edges.push(edges[edges.len() - 1] + random.u64(1..=longest));
+            }
+            edges.push(ARENA_BYTES as u64);
+            let nics = match self.stand.nics.len() {
+                count @ 2.. if random.bool() => !(1 << random.usize(..count)),
+                _ => u64::MAX,
+            };
+            self.segmented.push(Region::new(self.stand.memory(arena, place, nics, &edges)));
+        }
+    }
+
+    pub fn memory(&self, id: Id) -> &Memory {
+        let mut all = self.regions.iter().chain(&self.segmented).map(Region::memory);
+        all.find(|memory| memory.id == id).expect("no region is dropped")
     }
 
     pub fn is_awake(&self, now_ns: u64) -> bool {

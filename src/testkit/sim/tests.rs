@@ -7,7 +7,9 @@ const FEWEST_SEEDS: u64 = 400;
 
 const TIME: Duration = Duration::from_secs(20);
 
-const EVENTS: [&str; 23] = [
+const EVENTS: [&str; 25] = [
+    "table of keys",
+    "short part",
     "long packets lost",
     "failover",
     "shut-out",
@@ -71,10 +73,11 @@ fn a_seed_replays_exactly() {
 }
 
 /// Each would hang: a rail that parks while a parcel waits for the GPU, a parked link whose
-/// completion queue fails, and a message from a GPU that is slower than the tick.
+/// completion queue fails, a message from a GPU that is slower than the tick, and a write whose
+/// fences pass on links that drop its bytes.
 #[test]
 fn the_seeds_of_rare_hangs_pass() {
-    for seed in [749, 1682, 3886] {
+    for seed in [749, 1682, 3886, 419] {
         pass(seed, false);
     }
 }

@@ -173,6 +173,12 @@ impl World {
         regions[gpu + usize::from(one_in(&mut self.random, 4))].clone()
     }
 
+    fn region_for_transfer(&mut self, side: usize) -> Region {
+        let region = self.region(side);
+        let is_twin = |twin: &&Region| region.memory().lendable && twin.place() == region.place();
+        self.sides[side].segmented.iter().find(is_twin).cloned().unwrap_or(region)
+    }
+
     fn lot(&mut self, side: usize, region: &Region, len: u64, noise: Option<usize>) -> Lot {
         let skew = if one_in(&mut self.random, 4) { self.random.u64(..8) } else { 0 };
         let lot = self.arena.lot(side, region.place(), skew, len);
@@ -343,7 +349,7 @@ impl World {
     pub(super) fn request(&mut self, side: usize) {
         let (owner, count) = (1 - side, pick(&mut self.random, &[1, 1, 2, 3]));
         let is_scatter = count > 1 && self.sometimes(3);
-        let far_region = self.region(owner);
+        let far_region = self.region_for_transfer(owner);
         let mut ends = Vec::new();
         for _ in 0..count {
             let is_write = is_scatter || !one_in(&mut self.random, 3);
@@ -361,7 +367,7 @@ impl World {
         self.model.grants.push(Granted { side: owner, grant, is_revoking: false, is_quiet: false });
         let mut batch = Vec::new();
         for (at, ((pieces, plan, lens), is_write, noise, far)) in ends.into_iter().enumerate() {
-            let (region, number) = (self.region(side), self.model.transfers.len());
+            let (region, number) = (self.region_for_transfer(side), self.model.transfers.len());
             let near =
                 self.lot(side, &region, lens[usize::from(!is_write)], is_write.then_some(noise));
             let signal = one_in(&mut self.random, 4).then(|| self.add_signal(side, Some(number)));
