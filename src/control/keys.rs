@@ -105,3 +105,28 @@ fn read_table(table: &[u8], segments: usize) -> Option<(Segments, Vec<u32>)> {
     let keys = <[U32]>::ref_from_bytes(keys).ok()?.iter().map(|key| key.get());
     Some((Segments::new(&ranges)?, keys.collect()))
 }
+
+#[cfg(all(test, not(spinlane_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_that_does_not_add_up_is_refused() {
+        let table = RemoteKeys::default();
+        let take = |ranges: &[[u64; 2]], segments, nics, keys: &[u32]| {
+            let read = read_table(&[ranges.as_bytes(), keys.as_bytes()].concat(), segments);
+            read.is_some_and(|(segments, keys)| table.fill(segments, (nics, 2), &keys, 0))
+        };
+        let ranges = [[4096, 10], [0, 20]];
+        assert!(!take(&ranges, usize::MAX, 0b10, &[7, 8]), "more segments than bytes");
+        assert!(!take(&ranges, 0, 0b10, &[7, 8]), "no segment");
+        assert!(!take(&[[4096, 10], [u64::MAX, 20]], 2, 0b10, &[7, 8]), "one wraps");
+        assert!(!take(&ranges, 2, 0b11, &[7, 8]), "too few keys");
+        assert!(!take(&ranges, 2, 0b100, &[7, 8]), "a NIC that the peer lacks");
+        assert!(table.get(0).is_none());
+        assert!(take(&ranges, 2, 0b10, &[7, 8]));
+        assert!(!take(&ranges[..1], 1, 0b10, &[9]), "other segments than before");
+        let (segments, keys) = table.get(0).unwrap();
+        assert_eq!((segments.bytes(), keys.all()), (30, (0b10, vec![7, 8])));
+    }
+}

@@ -58,6 +58,19 @@ fn what_a_full_socket_held_back_arrives_in_order_with_its_descriptors() {
 }
 
 #[test]
+fn an_attachment_may_be_longer_than_the_backlog_and_goes_with_one_message() {
+    let ([mut near, mut far], bytes) = (channels(), b"table".repeat(900_000));
+    near.attach(&bytes);
+    for expected in [&bytes[..], &[]] {
+        near.send(&Message::Admit);
+        while !matches!(far.receive().unwrap(), Some(Message::Admit)) {
+            assert!(near.receive().unwrap().is_none());
+        }
+        assert!(far.take_attachment() == expected);
+    }
+}
+
+#[test]
 fn a_peer_that_stops_reading_blocks_nobody_and_in_the_end_counts_as_silent() {
     let [mut near, _far] = channels();
     let has_failed = |_| {

@@ -7,7 +7,8 @@ use super::Engine;
 use crate::config::{Builder, Settings, Transport};
 use crate::control::{Control, ControlThread, Desk, Homes, OpenNic, Opener};
 
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::keys::MAX_NICS;
 use crate::poller::Pollers;
 use crate::sys::verbs;
 use crate::topology::{self, Layout};
@@ -40,6 +41,12 @@ pub(super) struct Running {
 impl Engine {
     pub(super) fn start(settings: Settings, layout: Layout, open: Opener) -> Result<Self> {
         let (nics, no_nic) = open_nics(&settings, &layout, open)?;
+        if nics.len() > MAX_NICS {
+            let cause = format!("it has {} NICs, and may have {MAX_NICS}", nics.len());
+            return Err(
+                Error::new(ErrorKind::Limit, "start an engine", cause).remedy("select fewer")
+            );
+        }
         let pollers = Pollers::start(settings, nics.len(), &layout.pollers)?;
         let homes = Homes { shm: layout.shm_poller, tcp: layout.tcp_poller };
         let start_control = || {
