@@ -40,11 +40,8 @@ impl Window {
     /// The view's table lives for as long as a driver may touch the memory through this window.
     pub unsafe fn new(start: View<'_>, len: u64, rights: Rights) -> Self {
         // SAFETY: The caller's promise.
-        Self {
-            start: unsafe { std::mem::transmute::<View<'_>, View<'static>>(start) },
-            len,
-            rights,
-        }
+        let start = unsafe { View::from_words(start.to_words(), start.place) };
+        Self { start, len, rights }
     }
 
     /// Where `offset` lies, if `rights` are held and `reach` bytes from there are inside.
