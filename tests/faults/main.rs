@@ -27,6 +27,7 @@ macro_rules! everywhere {
 
 mod crowd;
 mod descriptors;
+mod fallback;
 mod gauges;
 mod harm;
 mod host;
