@@ -60,7 +60,7 @@ test-python:
 
 test-servers:
 	@.ci/setup build python
-	for server in $(or $(SERVERS),vllm); do .ci/servers $$server || exit; done
+	for server in $(or $(SERVERS),vllm sglang); do .ci/servers $$server || exit; done
 
 test-servers-ci:
 	@.ci/setup build python

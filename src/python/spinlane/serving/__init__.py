@@ -13,7 +13,7 @@ blocks: the node's thread does the work, and the server looks at `done` when it 
 
 from .layout import SKIP, Layout, MismatchError, Part, Tables
 from .model import model_facts
-from .node import Node
+from .node import Node, choose_nics
 from .receiver import Load, Prefill
 from .report import Report
 from .sender import Lease, Offer
@@ -30,5 +30,6 @@ __all__ = [
     "Prefill",
     "Report",
     "Tables",
+    "choose_nics",
     "model_facts",
 ]

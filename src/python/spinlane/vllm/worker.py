@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -17,8 +16,8 @@ from vllm.distributed.kv_transfer.kv_connector.utils import draft_layer_names
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.utils.network_utils import get_ip
 
-from .. import Event, InputError, Nic
-from ..serving import Lease, Load, Node, Offer, Part, Report
+from .. import Event, InputError
+from ..serving import Lease, Load, Node, Offer, Part, Report, choose_nics
 from . import bootstrap, cache
 from .messages import Returned, Source, Step
 from .settings import Settings, is_insecure, secret
@@ -72,7 +71,7 @@ class WorkerSide:
             get_ip() if settings.sends else None,
             pairing_timeout=settings.pairing_timeout,
             timeout=settings.timeout,
-            nics=self._nics(settings),
+            nics=None if settings.only_tcp else choose_nics(settings.devices, self._gpu),
             transport="tcp" if settings.only_tcp else None,
             secret=key,
         )
@@ -87,14 +86,6 @@ class WorkerSide:
         self._sending: dict[str, Offer] = {}
         self._loan: _Loan | None = None
         self._loans: list[_Loan] = []
-
-    def _nics(self, settings: Settings) -> list[Nic] | None:
-        if settings.only_tcp:
-            return None
-        if settings.devices:
-            return [Nic(settings.devices)]
-        chosen = any(os.environ.get(f"SPINLANE_{key}") for key in ("NIC", "NICS", "CONFIG"))
-        return None if chosen or self._gpu is None else [Nic(f"gpu:{self._gpu}")]
 
     def begin_step(self, step: Step) -> None:
         for name, source in step.expected.items():

@@ -1,10 +1,25 @@
 """What `mooncake.engine` resolves to under `python -m spinlane.mooncake`."""
 
 import logging
+from collections.abc import Sequence
 
-from spinlane.mooncake import TransferEngine
+import spinlane.mooncake
+from spinlane.sglang import refuse_own_backend
+from spinlane.vllm import refuse_own_connector
 
 __all__ = ["TransferEngine"]
+
+
+class TransferEngine(spinlane.mooncake.TransferEngine):
+    __module__ = "spinlane.mooncake"
+
+    def batch_register_memory(
+        self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
+    ) -> int:
+        refuse_own_backend()
+        refuse_own_connector()
+        return super().batch_register_memory(buffer_addresses, capacities, location)
+
 
 # The program knows nothing of this logger, and Mooncake too writes to standard error.
 _handler = logging.StreamHandler()
