@@ -5,7 +5,7 @@ use std::time::Instant;
 use spinlane::{Atomic, Drive, Fault, PeerEvent, Transport};
 
 use crate::count;
-use crate::harm::{Harm, two_rails};
+use crate::harm::{Harm, run, two_rails};
 use crate::load::{Load, Target, assert_all_fail, await_event, await_loss, exchange};
 use crate::peers::reconnect;
 use crate::revocation::{Abort, abort_reads, abort_writes};
@@ -229,6 +229,28 @@ mod on_verbs {
         fn a_rail_that_loses_only_long_packets_costs_nothing() {
             let narrow = |device| Harm::links(&[device, device + 1], "mtu 1024");
             cut_rails(Drive::Thread, 1, &[0, 1, 1], narrow);
+        }
+
+        #[test]
+        #[ignore = "needs an RDMA device"]
+        fn a_nic_that_is_reset_costs_nothing() {
+            let first = |side: &mut Side| {
+                side.until("both rails are up", |side| links(side) == 2);
+                let mut sender = Sender::start(side);
+                for device in 0..4 {
+                    let nic = |side: &Side| side.engine.metrics().nics.swap_remove(device / 2);
+                    let failures = nic(side).link_failures;
+                    std::thread::scope(|scope| {
+                        scope.spawn(|| run(&format!("test-link {device} fatal")));
+                        send_until(side, &mut sender, |side| nic(side).link_failures > failures);
+                    });
+                    sender.round(side);
+                    let carried = nic(side).bytes;
+                    send_until(side, &mut sender, |side| nic(side).bytes > carried);
+                }
+                sender.finish(side);
+            };
+            pair(&two_rails(Drive::Thread).patient(), first, receive_traffic);
         }
     }
 

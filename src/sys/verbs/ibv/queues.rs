@@ -235,6 +235,9 @@ impl Queues for RealQueues {
     }
 
     fn arm(&mut self) -> Result<(), Refused> {
+        // mlx5 numbers each request by the events that have been read, and one that repeats the
+        // number of the last event arms nothing. An event that comes after this still wakes us.
+        self.clear();
         // SAFETY: The queue is alive.
         accepted(unsafe { ffi::ibv_req_notify_cq(self.completions, 0) })
     }

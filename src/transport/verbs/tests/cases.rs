@@ -21,6 +21,7 @@ macro_rules! for_each_case {
             neighbours_are_merged,
             flushed_slots_survive_their_sender,
             an_armed_link_is_woken,
+            a_wake_up_that_is_ignored_does_not_cost_the_next,
             nothing_lands_once_the_target_is_quiet,
             an_idle_link_goes_quiet,
             missing_rights_are_the_first_cause,
@@ -232,6 +233,24 @@ pub fn an_armed_link_is_woken(mut rig: Rig) {
         }
         link.flush().unwrap();
         is_asleep[end] = link.arm();
+    }
+}
+
+/// A link stays armed when its poller wakes for another reason, so a wake-up can come while the
+/// poller is at work, with no `disarm` behind it.
+pub fn a_wake_up_that_is_ignored_does_not_cost_the_next(mut rig: Rig) {
+    let set = Epoll::new().unwrap();
+    rig.links[1].wake_fds().iter().for_each(|&(fd, room)| set.add(fd, 0, room).unwrap());
+    for _ in 0..3 {
+        rig.until(|links| links[1].arm());
+        rig.until(|links| send(&mut links[0], Lane::Message, b"wake up"));
+        rig.links[0].flush().unwrap();
+        let mut is_woken = false;
+        while !is_woken {
+            rig.network.tick();
+            set.wait(Some(Duration::ZERO), |_| is_woken = true);
+        }
+        rig.until(|links| take(&mut links[1], Lane::Message).is_some());
     }
 }
 
