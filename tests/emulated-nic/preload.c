@@ -33,8 +33,19 @@ static struct device {
     pthread_mutex_t lock;
 } devices[1 << 16];
 
+// Whose descriptors those are. A child of vfork shares the table, and has descriptors of its own.
+static pid_t owner;
+
+static void take_table(void) { owner = getpid(); }
+
+__attribute__((constructor)) static void start(void) {
+    take_table();
+    pthread_atfork(NULL, NULL, take_table);
+}
+
 static struct device *device_of(int fd) {
-    return (unsigned)fd < COUNT(devices) && devices[fd].is_open ? &devices[fd] : NULL;
+    return (unsigned)fd < COUNT(devices) && devices[fd].is_open && getpid() == owner ? &devices[fd]
+                                                                                     : NULL;
 }
 
 static int device_number(const char *path) {
