@@ -23,7 +23,8 @@ class TestRealModel:
     """
 
     @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory):
+    @classmethod
+    def cluster(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("sglang")
         with running(Server(folder, "null")) as (single,):
             answers = [single.generate(prompt) for prompt in PROMPTS]

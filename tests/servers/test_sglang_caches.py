@@ -227,6 +227,25 @@ def test_prefill_keeps_its_pages_while_a_write_reads_them(pair):
     assert sender.poll() == KVPoll.Failed
 
 
+def test_a_decode_that_takes_no_writes_holds_up_no_other(pair, server, monkeypatch):
+    (prefill, slow), go, write = pair, threading.Event(), Lease.write
+    stuck = [request(prefill, slow) for _ in range(16)]
+    (peer,) = prefill.ranks[0].manager.engine.engine.peers()
+
+    def held(lease, *arguments):
+        assert lease.peer != peer or go.wait(2 * PATIENCE_S)
+        write(lease, *arguments)
+
+    monkeypatch.setattr(Lease, "write", held)
+    for halves in stuck:
+        ask(halves, TARGET)
+        send(halves, SOURCE)
+    healthy = server("decode")
+    assert all(transfers(prefill, healthy) for _ in range(4))
+    go.set()
+    assert {outcome(halves.receivers[0]) for halves in stuck} == {KVPoll.Success}
+
+
 def test_a_page_beyond_decodes_cache_is_not_written(pair):
     halves = request(*pair)
     ask(halves, [PAGES] * 4)

@@ -38,6 +38,7 @@ from .figures import Figures
 from .grants import Lease
 from .memory import Copies
 from .rank import Rank, Session
+from .workers import Workers
 
 _PROTOCOL = "1"
 _PLACE = "the prefill rank that the bootstrap server names"
@@ -142,6 +143,7 @@ def _lose(manager: Manager, channel: Channel) -> None:
         for room in manager.engine.leases.rooms_of(channel.peer):
             if manager.check_status(room) != KVPoll.Success:
                 manager.conclude_failure(bootstrap_room=room, failure_reason=channel.failure)
+        manager.workers.stop(channel.peer)
         return
     # The server may have restarted, with other ports or another layout.
     with manager.connection_lock:
@@ -177,8 +179,10 @@ class Manager(MooncakeKVManager):
     def init_engine(self) -> None:
         if not hasattr(self, "engine"):
             self.engine = _start(self)
+            self.workers = Workers(self.transfer_worker, self.kv_args.gpu_id)
 
     def teardown(self) -> None:
+        self.workers.stop()
         super().teardown()
         self.engine.engine.close()
 
@@ -206,6 +210,16 @@ class Manager(MooncakeKVManager):
         session.lease = Lease(peer, offer, self.engine.memory, self.engine.figures)
         self.engine.leases.add(info.room, session.lease)
         super()._on_transfer(info)
+
+    def _queue_transfer_chunk(self, kv_chunk: Any) -> None:
+        infos = list(self.transfer_infos.get(kv_chunk.room, {}).values())
+        sessions = [info.mooncake_session_id for info in infos]
+        ranks = [self.decode_kv_args_table.get(session) for session in sessions]
+        # Only SGLang's own workers have the buffers in which decode's context parallelism packs.
+        if not ranks or any(rank is None or rank.requires_dcp_relayout for rank in ranks):
+            super()._queue_transfer_chunk(kv_chunk)
+        else:
+            self.workers.put(frozenset(session.lease.peer for session in sessions), kv_chunk)
 
     def _transfer_copies(self, mooncake_session_id: str, copies: list[Any]) -> int:
         """As SGLang's, which makes a Python integer of every address."""
