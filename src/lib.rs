@@ -20,8 +20,8 @@
 #[cfg(feature = "capi")]
 mod capi;
 pub mod config;
+mod conn;
 mod control;
-mod driver;
 mod engine;
 mod error;
 pub mod gpu;
@@ -30,11 +30,12 @@ mod memory;
 pub mod metrics;
 mod op;
 mod peer;
-mod poller;
 mod port;
 #[cfg(feature = "python")]
 mod python;
+mod rail;
 mod reduce;
+mod shared;
 mod sync;
 mod sys;
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
@@ -43,25 +44,25 @@ pub mod testkit;
 pub mod topology;
 mod transport;
 mod wire;
+mod worker;
 
 pub use config::builder::Builder;
 pub use config::nic::Nic;
 pub use config::settings::{Drive, Idle, Transport};
-pub use driver::notifier::Notifier;
-pub use driver::request::Path;
 pub use engine::{Connecting, Engine, PeerEvent};
 pub use error::{Error, ErrorKind, Fault, Rejection, Result};
 pub use local::LocalCopy;
 pub use memory::{Buf, Pages, Place, Plan, Pool, Region, Rights, Slice};
+pub use peer::{Grant, Peer, PeerId, Remote};
 #[doc(hidden)]
-pub use op::PutBack;
-pub use op::{
+pub use port::ops::PutBack;
+pub use port::ops::{
     Atomic, LocalMemory, Message, Operation, Read, Receive, Revoke, Scatter, Signal, SignalWait,
     Write,
 };
-pub use peer::{Grant, Peer, PeerId, Remote};
 pub use port::{Completion, Port, Rejected, Token};
 pub use reduce::{Element, Reduce};
+pub use shared::{Notifier, Path};
 /// For the C interface. Not part of the API.
 #[cfg(feature = "capi")]
 pub(crate) use sys::os::fork::fork_generation;

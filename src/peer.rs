@@ -8,19 +8,19 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use crate::config::{Drive, Transport};
-use crate::driver::hub::Hub;
-use crate::driver::party::Party;
-use crate::driver::request::Import;
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::memory::grants::Grantee;
 use crate::memory::id::Id;
 use crate::memory::{Place, Rights, Slice};
+use crate::op::Import;
+use crate::shared::PeerState;
 use crate::sys::os::fork;
 use crate::wire::descriptor::Descriptor;
+use crate::worker::Workers;
 
 /// Asks the control thread to close a connection, and waits until its grants have ended.
 pub(crate) trait Closer: Send + Sync {
-    fn close(&self, peer: &Party);
+    fn close(&self, peer: &PeerState);
 }
 
 /// Names a [`Peer`] among all that its engine ever has.
@@ -45,34 +45,38 @@ impl From<u64> for PeerId {
 /// down, whether or not a handle is kept.
 #[derive(Clone)]
 pub struct Peer {
-    pub(crate) party: Arc<Party>,
-    hub: Arc<Hub>,
+    pub(crate) state: Arc<PeerState>,
+    workers: Arc<Workers>,
     closer: Arc<dyn Closer>,
 }
 
 impl Peer {
-    pub(crate) fn new(party: Arc<Party>, hub: Arc<Hub>, closer: Arc<dyn Closer>) -> Self {
-        Self { party, hub, closer }
+    pub(crate) fn new(
+        state: Arc<PeerState>,
+        workers: Arc<Workers>,
+        closer: Arc<dyn Closer>,
+    ) -> Self {
+        Self { state, workers, closer }
     }
 
     /// The id that completions and events carry.
     pub fn id(&self) -> PeerId {
-        PeerId(self.party.id)
+        PeerId(self.state.id)
     }
 
     /// The peer's address, for people to read.
     pub fn name(&self) -> &str {
-        &self.party.name
+        &self.state.name
     }
 
     /// How bytes reach this peer. It changes only from TCP to verbs, once that works.
     pub fn transport(&self) -> Transport {
-        self.party.current_transport()
+        self.state.current_transport()
     }
 
     /// Why the peer was lost, once it is.
     pub fn fault(&self) -> Option<Fault> {
-        self.party.lost.get().or(self.hub.stopped.get()).copied()
+        self.state.lost.get().or(self.workers.stopped.get()).copied()
     }
 
     /// Whether a message of this peer waits for a receive. It takes no lock and needs no port.
@@ -81,20 +85,21 @@ impl Peer {
     /// [receive that does not wait](crate::Receive). An inline engine learns of messages only as
     /// its port is polled.
     pub fn has_message(&self) -> bool {
-        self.party.counters.has_message.get() != 0 && self.hub.stopped.get().is_none()
+        self.state.counters.has_message.get() != 0 && self.workers.stopped.get().is_none()
     }
 
     /// Closes the connection. Its operations fail, and on return its grants have ended.
     ///
     /// Messages that were already sent first get the `linger` time to leave.
     pub fn close(&self) {
-        if self.hub.fork == fork::generation() {
+        if self.workers.fork == fork::generation() {
             // What an inline port has sent through shared memory is with the peer already.
-            let is_remote = matches!(self.transport(), Transport::Verbs | Transport::Tcp);
-            if (is_remote || self.hub.settings.drive == Drive::Thread) && self.fault().is_none() {
-                self.hub.linger(&self.party);
+            let is_remote = !self.state.caps.shares_memory;
+            if (is_remote || self.workers.settings.drive == Drive::Thread) && self.fault().is_none()
+            {
+                self.workers.linger(&self.state);
             }
-            self.closer.close(&self.party);
+            self.closer.close(&self.state);
         }
     }
 
@@ -110,7 +115,7 @@ impl Peer {
     pub fn grant<'a>(&self, memory: impl Into<Slice<'a>>, rights: Rights) -> Result<Grant> {
         let slice = memory.into();
         let memory = slice.memory;
-        if memory.engine != self.party.engine {
+        if memory.engine != self.state.engine {
             return Err(Rejection::ForeignHandle.into());
         }
         let (offset, len) = slice.bounds()?;
@@ -124,18 +129,18 @@ impl Peer {
         if let Some(fault) = self.fault() {
             return Err(Error::new(ErrorKind::PeerLost, "make a grant", fault));
         }
-        let (keys, lendable) = match self.party.transport {
-            Transport::Verbs => memory.keys_from(offset, self.hub.nics.len()),
+        let (keys, lendable) = match self.state.transport {
+            Transport::Verbs => memory.keys_from(offset, self.workers.nics.len()),
             _ => (Vec::new(), memory.lendable),
         };
-        let make = || self.party.ledger.grant(memory, offset, len, rights);
+        let make = || self.state.ledger.grant(memory, offset, len, rights);
         let grant = make().or_else(|_| {
-            self.hub.catch_up([&self.party]);
+            crate::shared::catch_up(&self.workers, [&self.state]);
             make()
         })?;
         let descriptor = Descriptor {
-            issuer: self.party.instances.0,
-            connection: self.party.connection,
+            issuer: self.state.instances.0,
+            connection: self.state.connection,
             grant,
             len,
             rights,
@@ -146,7 +151,7 @@ impl Peer {
             keys,
         };
         let grant = Grant { peer: self.clone(), descriptor };
-        if !memory.grants.add(Arc::<Party>::downgrade(&self.party), grant.descriptor.grant) {
+        if !memory.grants.add(Arc::<PeerState>::downgrade(&self.state), grant.descriptor.grant) {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "make a grant",
@@ -167,32 +172,32 @@ impl Peer {
             let action = format!("import a descriptor from {}", self.name());
             Err(Error::new(ErrorKind::BadDescriptor, action, cause).remedy("ask for a new one"))
         };
-        let party = &self.party;
-        if descriptor.issuer != party.instances.1 {
+        let state = &self.state;
+        if descriptor.issuer != state.instances.1 {
             return refuse("another engine made it, or this peer did before it restarted");
         }
-        if descriptor.connection != party.connection {
+        if descriptor.connection != state.connection {
             return refuse("it was made for another peer, or for an earlier connection");
         }
-        if descriptor.grant.index() >= party.terms.max_grants as usize {
+        if descriptor.grant.index() >= state.terms.max_grants as usize {
             return refuse("it names a grant that the peer cannot have made");
         }
-        if party.has_revoked(descriptor.grant) {
+        if state.has_revoked(descriptor.grant) {
             return refuse("the peer has revoked it");
         }
         Ok(Remote {
-            engine: party.engine,
-            peer: party.id,
-            home: party.home,
-            signals: party.terms.signals,
-            descriptor: Arc::new(CachePadded::new(Import::new(party, descriptor.clone()))),
+            engine: state.engine,
+            peer: state.id,
+            home: state.home,
+            signals: state.terms.signals,
+            descriptor: Arc::new(CachePadded::new(Import::new(state, descriptor.clone()))),
         })
     }
 }
 
 impl PartialEq for Peer {
     fn eq(&self, other: &Self) -> bool {
-        (self.party.engine, self.party.id) == (other.party.engine, other.party.id)
+        (self.state.engine, self.state.id) == (other.state.engine, other.state.id)
     }
 }
 
@@ -248,20 +253,20 @@ impl Grant {
     /// | [`Leaked`](Fault::Leaked) | A device could not be shown to have stopped. |
     /// | [`Shutdown`](Fault::Shutdown) | This is a forked child, and the grant is its parent's. |
     pub fn revoke(&self, timeout: Duration) -> Result<(), Fault> {
-        let Peer { party, hub, .. } = &self.peer;
-        if hub.fork != fork::generation() {
+        let Peer { state, workers, .. } = &self.peer;
+        if workers.fork != fork::generation() {
             return Err(Fault::Shutdown);
         }
-        party.revoke(self.descriptor.grant);
-        party.wait_until_quiet(self.descriptor.grant, timeout)
+        state.revoke(self.descriptor.grant);
+        state.wait_until_quiet(self.descriptor.grant, timeout)
     }
 }
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        let Peer { party, hub, .. } = &self.peer;
-        if hub.fork == fork::generation() && party.ledger.revoke(self.descriptor.grant) {
-            hub.attend(party);
+        let Peer { state, workers, .. } = &self.peer;
+        if workers.fork == fork::generation() && state.ledger.revoke(self.descriptor.grant) {
+            state.attend();
         }
     }
 }
@@ -273,7 +278,7 @@ pub struct Remote {
     pub(crate) peer: Id,
     pub(crate) home: usize,
     pub(crate) signals: u32,
-    /// Padded away from its reference counts: ports change those while drivers read it.
+    /// Padded away from its reference counts: ports change those while workers read it.
     pub(crate) descriptor: Arc<CachePadded<Import>>,
 }
 

@@ -1,4 +1,4 @@
-//! The whole verbs path (port, driver, transport) against a NIC that completes at once and moves
+//! The whole verbs path (port, worker, transport) against a NIC that completes at once and moves
 //! nothing. The engine is inline, so the main thread does all that a poller would.
 
 use criterion::Criterion;

@@ -65,7 +65,7 @@ impl Builder {
         self.with("forbid", transport.to_string())
     }
 
-    /// Sets who steps the driver.
+    /// Sets which thread makes progress.
     pub fn drive(self, drive: Drive) -> Self {
         self.with("drive", drive.to_string())
     }

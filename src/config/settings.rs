@@ -21,7 +21,7 @@ pub enum Transport {
     Local,
 }
 
-/// Who steps the driver.
+/// Which thread makes progress.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

@@ -13,17 +13,17 @@ use super::chores::Chores;
 use super::lending::Borrowed;
 use super::nic::OpenNic;
 use super::rails::Built;
-use crate::driver::hub::Hub;
-use crate::driver::party::{Introduction, Party};
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::gpu::{Device, IpcExport};
 use crate::memory::MAX_GPUS;
 use crate::memory::id::{Id, Ids};
 use crate::memory::region::Memory;
+use crate::shared::{Introduction, PeerState};
 use crate::sync::lock;
 use crate::sys::os::event::EventFd;
 use crate::sys::os::fork::{self, CloseOnFork};
 use crate::topology::allowed_cores;
+use crate::worker::Workers;
 
 /// Older news makes room for new.
 pub(crate) const MAX_NEWS: usize = 4096;
@@ -32,7 +32,7 @@ pub(crate) const MAX_NEWS: usize = 4096;
 const MAPPERS: usize = 16;
 
 pub(crate) struct Desk {
-    pub hub: Arc<Hub>,
+    pub workers: Arc<Workers>,
     pub nics: Vec<OpenNic>,
     /// Deregisters memory and drops its owners, in order.
     pub releases: Arc<Chores>,
@@ -47,7 +47,7 @@ pub(crate) struct Desk {
     shelf: Mutex<Shelf>,
     /// Shared by registrations, so that none is missed by a NIC that is being reopened.
     reopening: RwLock<()>,
-    /// The GPUs for which every driver has a copier.
+    /// The GPUs for which every worker has a copier.
     gpus: Mutex<Vec<u32>>,
 }
 
@@ -86,7 +86,7 @@ pub(super) struct Dial {
     pub reply: Reply,
 }
 
-pub(super) type Reply = Sender<Result<Arc<Party>, Refused>>;
+pub(super) type Reply = Sender<Result<Arc<PeerState>, Refused>>;
 
 /// Why a dial made no peer.
 #[derive(Clone)]
@@ -114,11 +114,11 @@ pub(crate) enum News {
 
 #[derive(Default)]
 struct Roster {
-    live: BTreeMap<Id, Arc<Party>>,
+    live: BTreeMap<Id, Arc<PeerState>>,
     /// As many as there is news, and their ids in the order of their loss.
     lost: HashMap<Id, Lost>,
     losses: VecDeque<Id>,
-    unaccepted: VecDeque<Arc<Party>>,
+    unaccepted: VecDeque<Arc<PeerState>>,
     news: VecDeque<(Id, News)>,
     is_closed: bool,
     /// Why a connection was last kept out, until a caller has been told.
@@ -130,8 +130,8 @@ struct Roster {
 struct Lost {
     who: Introduction,
     cause: Fault,
-    /// While the drivers hold something of it.
-    party: Weak<Party>,
+    /// While the workers hold something of it.
+    state: Weak<PeerState>,
 }
 
 /// The engine's memories.
@@ -154,11 +154,11 @@ pub(crate) enum Lendable {
 pub(crate) type Hold = Arc<dyn Any + Send + Sync>;
 
 impl Desk {
-    pub fn new(hub: Arc<Hub>, nics: Vec<OpenNic>) -> Result<Arc<Self>> {
+    pub fn new(workers: Arc<Workers>, nics: Vec<OpenNic>) -> Result<Arc<Self>> {
         let cores = allowed_cores();
-        let ids = Ids::new(hub.settings.max_regions);
+        let ids = Ids::new(workers.settings.max_regions);
         Ok(Arc::new(Self {
-            hub,
+            workers,
             nics,
             releases: Chores::new("spinlane-free", 1, cores.clone()),
             mappers: Chores::new("spinlane-map", MAPPERS, cores.clone()),
@@ -175,7 +175,7 @@ impl Desk {
 
     /// In a forked child any lock may be held for ever, by a thread that the child lacks.
     pub fn is_inherited(&self) -> bool {
-        self.hub.fork != fork::generation()
+        self.workers.fork != fork::generation()
     }
 
     /// Fails once the engine has shut down, and in a forked child.
@@ -187,7 +187,7 @@ impl Desk {
     }
 
     pub(super) fn closed(&self, action: &str) -> Error {
-        match self.hub.stopped.get() {
+        match self.workers.stopped.get() {
             _ if self.is_inherited() => Error::new(ErrorKind::Closed, action, Rejection::Forked),
             Some(Fault::Panicked) => Error::new(ErrorKind::Closed, action, Fault::Panicked),
             _ => Error::new(ErrorKind::Closed, action, Rejection::Closed),
@@ -238,26 +238,28 @@ impl Desk {
         }
     }
 
-    pub fn peers(&self) -> Vec<Arc<Party>> {
+    pub fn peers(&self) -> Vec<Arc<PeerState>> {
         lock(&self.roster).live.values().cloned().collect()
     }
 
-    pub fn peer(&self, id: Id) -> Option<Arc<Party>> {
+    pub fn peer(&self, id: Id) -> Option<Arc<PeerState>> {
         lock(&self.roster).live.get(&id).cloned()
     }
 
     /// As [`peer`](Self::peer), or one of the last [`MAX_NEWS`] that were lost.
-    pub fn known_peer(&self, id: Id) -> Option<Arc<Party>> {
+    pub fn known_peer(&self, id: Id) -> Option<Arc<PeerState>> {
         let live = self.peer(id);
         live.or_else(|| {
-            let Lost { who, cause, party } = lock(&self.roster).lost.get(&id)?.clone();
+            let Lost { who, cause, state } = lock(&self.roster).lost.get(&id)?.clone();
             Some(
-                party.upgrade().unwrap_or_else(|| Arc::new(Party::departed(&self.hub, who, cause))),
+                state.upgrade().unwrap_or_else(|| {
+                    Arc::new(PeerState::departed(&self.workers.shared, who, cause))
+                }),
             )
         })
     }
 
-    pub fn accept(&self, timeout: Duration) -> Option<Arc<Party>> {
+    pub fn accept(&self, timeout: Duration) -> Option<Arc<PeerState>> {
         self.wait(timeout, |roster| roster.unaccepted.pop_front())
     }
 
@@ -270,13 +272,13 @@ impl Desk {
         self.wait(time, |_| None::<()>);
     }
 
-    pub(super) fn enter(&self, party: &Arc<Party>) {
-        lock(&self.roster).live.insert(party.id, party.clone());
-        self.tell(party.id, News::Up);
+    pub(super) fn enter(&self, state: &Arc<PeerState>) {
+        lock(&self.roster).live.insert(state.id, state.clone());
+        self.tell(state.id, News::Up);
     }
 
-    pub(super) fn offer_to_accept(&self, party: &Arc<Party>) {
-        self.change_roster(|roster| roster.unaccepted.push_back(party.clone()));
+    pub(super) fn offer_to_accept(&self, state: &Arc<PeerState>) {
+        self.change_roster(|roster| roster.unaccepted.push_back(state.clone()));
     }
 
     pub(super) fn note_refusal(&self, error: Error) {
@@ -289,14 +291,14 @@ impl Desk {
 
     pub(super) fn leave(&self, peer: Id, cause: Fault) {
         let mut roster = lock(&self.roster);
-        let Some(party) = roster.live.remove(&peer) else { return };
+        let Some(state) = roster.live.remove(&peer) else { return };
         if roster.losses.len() == MAX_NEWS
             && let Some(oldest) = roster.losses.pop_front()
         {
             roster.lost.remove(&oldest);
         }
         roster.losses.push_back(peer);
-        let lost = Lost { who: party.introduction(), cause, party: Arc::downgrade(&party) };
+        let lost = Lost { who: state.introduction(), cause, state: Arc::downgrade(&state) };
         roster.lost.insert(peer, lost);
         drop(roster);
         self.tell(peer, News::Down(cause));
@@ -305,8 +307,8 @@ impl Desk {
     /// The peer has left nothing to receive, so it is no longer worth accepting.
     pub(super) fn forget(&self, peer: Id) {
         let mut roster = lock(&self.roster);
-        roster.unaccepted.retain(|party| party.id != peer);
-        roster.lost.get_mut(&peer).into_iter().for_each(|lost| lost.party = Weak::new());
+        roster.unaccepted.retain(|state| state.id != peer);
+        roster.lost.get_mut(&peer).into_iter().for_each(|lost| lost.state = Weak::new());
     }
 
     pub fn tell(&self, peer: Id, news: News) {
@@ -321,7 +323,7 @@ impl Desk {
     fn change_roster<T>(&self, change: impl FnOnce(&mut Roster) -> T) -> T {
         let outcome = change(&mut lock(&self.roster));
         self.roster_changed.notify_all();
-        self.hub.tell_application();
+        self.workers.tell_application();
         outcome
     }
 
@@ -386,7 +388,7 @@ impl Desk {
         lock(&self.shelf).lendable.get(&id).cloned()
     }
 
-    /// Gives every driver a copier for this GPU, unless they have one.
+    /// Gives every worker a copier for this GPU, unless they have one.
     pub fn use_gpu(&self, device: &Device) -> Result<()> {
         let (ordinal, mut gpus) = (device.ordinal(), lock(&self.gpus));
         if ordinal as usize >= MAX_GPUS {
@@ -395,9 +397,9 @@ impl Desk {
                 .remedy("choose among them with CUDA_VISIBLE_DEVICES"));
         }
         if !gpus.contains(&ordinal) {
-            let copiers = self.hub.mailboxes.iter().map(|_| device.copier());
-            for (driver, copier) in copiers.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
-                self.hub.add_copier(driver, ordinal, copier);
+            let copiers = self.workers.wakers.iter().map(|_| device.copier());
+            for (worker, copier) in copiers.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
+                self.workers.add_copier(worker, ordinal, copier);
             }
             gpus.push(ordinal);
         }

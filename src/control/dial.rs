@@ -12,9 +12,9 @@ use super::greeting::Trouble;
 use super::later;
 use super::listen::resolve;
 use super::socket::connect_tcp;
-use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::id::Id;
+use crate::shared::PeerState;
 use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::{affinity, is_out_of_descriptors};
 
@@ -31,7 +31,7 @@ impl Desk {
         address: &str,
         timeout: Duration,
         is_unwanted: impl Fn() -> bool,
-    ) -> Result<Arc<Party>> {
+    ) -> Result<Arc<PeerState>> {
         let action = &format!("connect to {address}");
         self.check(action)?;
         let deadline = later(Instant::now(), timeout);
@@ -46,7 +46,7 @@ impl Desk {
                     // With nobody listening, the kernel may pick the port itself as the source.
                     Ok(socket) if socket.local_addr().ok() == socket.peer_addr().ok() => continue,
                     Ok(socket) => match self.shake_hands(socket, address, *target, deadline) {
-                        Some(Ok(party)) => return Ok(party),
+                        Some(Ok(state)) => return Ok(state),
                         Some(Err(refused)) => refused,
                         None if failure.kind() == ErrorKind::Limit => return Err(failure),
                         None => return Err(Trouble::TimedOut.error(action)),
@@ -120,7 +120,7 @@ impl Desk {
         name: &str,
         address: SocketAddr,
         deadline: Instant,
-    ) -> Option<Result<Arc<Party>, Refused>> {
+    ) -> Option<Result<Arc<PeerState>, Refused>> {
         let (reply, outcome) = bounded(1);
         self.order(Order::Dial(socket, Dial { name: name.to_owned(), address, reply }));
         match outcome.recv_deadline(deadline) {
@@ -130,7 +130,7 @@ impl Desk {
         }
     }
 
-    pub fn myself(&self) -> Result<Arc<Party>> {
+    pub fn myself(&self) -> Result<Arc<PeerState>> {
         let action = "connect the engine to itself";
         self.check(action)?;
         let (reply, outcome) = bounded(1);

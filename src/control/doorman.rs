@@ -60,7 +60,7 @@ impl Control {
                 }
             };
             let queue = usize::from(matches!(socket, Socket::Unix(_)));
-            if self.pending[queue].len() >= self.desk.hub.settings.max_pending_handshakes {
+            if self.pending[queue].len() >= self.desk.workers.settings.max_pending_handshakes {
                 self.evict(queue);
             }
             let greeting = Greeting::listen(socket, self.handshake_deadline());

@@ -12,13 +12,13 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::channel::Channel;
 use super::message::{KeyMessage, Message};
-use crate::driver::hub::Hub;
-use crate::driver::party::Party;
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::memory::keys::RemoteKeys;
 use crate::memory::region::Memory;
 use crate::memory::segments::Segments;
+use crate::shared::PeerState;
+use crate::worker::Workers;
 
 #[derive(Default)]
 pub(super) struct KeyTables {
@@ -48,11 +48,11 @@ impl KeyTables {
     pub fn receive(
         &mut self,
         channel: &mut Channel,
-        (hub, party, nic_count): (&Hub, &Party, usize),
+        (workers, state, nic_count): (&Workers, &PeerState, usize),
         message: KeyMessage,
     ) -> Result<(), Fault> {
         match message {
-            KeyMessage::Ask { region, grant } => match party.ledger.memory(grant) {
+            KeyMessage::Ask { region, grant } => match state.ledger.memory(grant) {
                 Some(memory) if memory.id == region && memory.len > 0 => {
                     if self.sent.insert(region) {
                         self.held.insert(region);
@@ -61,18 +61,18 @@ impl KeyTables {
                 }
                 _ => channel.send(&Message::Keys(KeyMessage::Deny { grant })),
             },
-            KeyMessage::Deny { grant } => hub.refuse_borrow(party, grant),
+            KeyMessage::Deny { grant } => workers.refuse_borrow(state, grant),
             KeyMessage::Table { region, segments, nics } => {
                 let (segments, keys) =
                     read_table(&channel.take_attachment(), segments).ok_or(Fault::Protocol)?;
-                let table = party.keys.of(region);
-                if region.index() >= party.terms.max_regions as usize
-                    || !table.fill(segments, (nics, nic_count), &keys, party.keys.renewals())
+                let table = state.keys.of(region);
+                if region.index() >= state.terms.max_regions as usize
+                    || !table.fill(segments, (nics, nic_count), &keys, state.keys.renewals())
                 {
                     return Err(Fault::Protocol);
                 }
                 self.received.insert(region.index(), (region, table));
-                hub.attend(party);
+                state.attend();
             }
             KeyMessage::Withdraw { region } => {
                 if self.received.get(&region.index()).is_some_and(|&(known, _)| known == region) {
@@ -80,9 +80,9 @@ impl KeyTables {
                 }
             }
             KeyMessage::Renewed => {
-                party.keys.note_renewal();
+                state.keys.note_renewal();
                 // A transfer that has asked may have been answered just before this.
-                hub.refuse_borrow(party, Id::NONE);
+                workers.refuse_borrow(state, Id::NONE);
             }
         }
         Ok(())

@@ -17,7 +17,6 @@ use super::chores::Chores;
 use super::desk::{Desk, Hold, Lendable, Order};
 use super::message::{Loan, LoanMessage, Message};
 use super::socket::Socket;
-use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::gpu::{Device, IpcExport, PinnedRecalls};
 use crate::memory::id::Id;
@@ -25,6 +24,7 @@ use crate::memory::recall::PeerRecalls;
 use crate::memory::segments::{MAX_SEGMENTS, Segments, View};
 use crate::memory::window::Window;
 use crate::memory::{Place, Rights};
+use crate::shared::PeerState;
 use crate::sync::lock;
 use crate::sys::os::memory::Mapping;
 
@@ -33,7 +33,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Lending {
     desk: Arc<Desk>,
-    party: Arc<Party>,
+    state: Arc<PeerState>,
     session: u64,
     pub channel: Channel,
     /// By index: our regions that the peer has been told of.
@@ -82,7 +82,7 @@ impl Drop for Leash {
     }
 }
 
-/// A withdrawn region on its way through the driver's barrier.
+/// A withdrawn region on its way through the worker's barrier.
 struct Returning {
     desk: Arc<Desk>,
     session: u64,
@@ -100,13 +100,13 @@ impl Drop for Returning {
 }
 
 impl Lending {
-    pub fn new(desk: Arc<Desk>, party: Arc<Party>, session: u64, mut channel: Channel) -> Self {
-        if let Some(fd) = lock(&party.recalls_fd).take() {
+    pub fn new(desk: Arc<Desk>, state: Arc<PeerState>, session: u64, mut channel: Channel) -> Self {
+        if let Some(fd) = lock(&state.recalls_fd).take() {
             channel.send_with(&Message::Loan(LoanMessage::Recalls), vec![fd.into()]);
         }
         let leash = Arc::new(Leash { socket: channel.socket.clone(), pinned: Mutex::new(None) });
         let (lent, holds, borrowed, put_off) = Default::default();
-        Self { desk, party, session, channel, lent, holds, borrowed, put_off, leash }
+        Self { desk, state, session, channel, lent, holds, borrowed, put_off, leash }
     }
 
     fn send(&mut self, message: LoanMessage) {
@@ -122,7 +122,7 @@ impl Lending {
             None => {}
         }
         self.lent.insert(region.index(), region);
-        let lendable = self.desk.lendable(region).filter(|_| self.party.recalls.is_some());
+        let lendable = self.desk.lendable(region).filter(|_| self.state.recalls.is_some());
         let (loan, fds) = match lendable {
             Some(Lendable::Memfd(fd, len)) => (Loan::Memfd { len }, vec![fd]),
             Some(Lendable::Gpu(exports, hold)) => {
@@ -138,7 +138,7 @@ impl Lending {
     pub fn withdraw(&mut self, region: Id) {
         if self.lent.get(&region.index()) == Some(&region) {
             self.lent.remove(&region.index());
-            self.party.lent.close(region);
+            self.state.lent.close(region);
             self.send(LoanMessage::Withdraw { region });
         }
     }
@@ -157,7 +157,7 @@ impl Lending {
         match message {
             LoanMessage::Recalls => self.map_recalls()?,
             LoanMessage::Ask { region, grant } => {
-                let ledger = &self.party.ledger;
+                let ledger = &self.state.ledger;
                 let may_read =
                     ledger.window(grant).is_some_and(|w| w.rights.contains(Rights::READ));
                 match ledger.memory(grant) {
@@ -165,16 +165,16 @@ impl Lending {
                     _ => self.send(LoanMessage::Deny { grant }),
                 }
             }
-            LoanMessage::Deny { grant } => self.desk.hub.refuse_borrow(&self.party, grant),
+            LoanMessage::Deny { grant } => self.desk.workers.refuse_borrow(&self.state, grant),
             LoanMessage::Lend { region, loan } => self.borrow(region, loan)?,
             LoanMessage::Answer { region, is_mapped } => {
                 if self.lent.get(&region.index()) == Some(&region) {
                     let rights = if is_mapped { Rights::READ } else { Rights::NONE };
-                    if self.party.lent.get(region).is_some() {
+                    if self.state.lent.get(region).is_some() {
                         return Err(Fault::Protocol);
                     }
-                    self.party.lent.open(region, Window { rights, ..Window::REFUSED });
-                    self.desk.hub.attend(&self.party);
+                    self.state.lent.open(region, Window { rights, ..Window::REFUSED });
+                    self.state.attend();
                 }
                 if !is_mapped {
                     self.let_go(region);
@@ -187,13 +187,15 @@ impl Lending {
                 }
             }
             LoanMessage::Withdraw { region } if self.has_heard_of(region) => {
-                self.party.borrowed.close(region);
+                self.state.borrowed.close(region);
                 // A mapping that is still being made is returned when it is there.
                 if let Some((_, Some(borrowed))) = self.borrowed.remove(&region.index()) {
-                    self.desk.hub.barrier(&self.party, Box::new(self.returning(region, borrowed)));
+                    self.desk
+                        .workers
+                        .barrier(&self.state, Box::new(self.returning(region, borrowed)));
                 }
                 // A read that waited for this loan has missed it, and has to ask again.
-                self.desk.hub.refuse_borrow(&self.party, Id::NONE);
+                self.desk.workers.refuse_borrow(&self.state, Id::NONE);
             }
             LoanMessage::Withdraw { .. } => return Err(Fault::Protocol),
             LoanMessage::Returned { region } => self.let_go(region),
@@ -203,13 +205,13 @@ impl Lending {
 
     fn map_recalls(&mut self) -> Result<(), Fault> {
         let mapped = match self.channel.take_fds()? {
-            Some([fd]) => PeerRecalls::map(fd, self.party.terms.max_grants as usize),
+            Some([fd]) => PeerRecalls::map(fd, self.state.terms.max_grants as usize),
             None => Err(Error::new(ErrorKind::Limit, "borrow memory", NO_ROOM_FOR_FDS)),
         };
         match mapped {
-            Ok(table) => self.party.peer_recalls.set(Arc::new(table)).or(Err(Fault::Protocol))?,
+            Ok(table) => self.state.peer_recalls.set(Arc::new(table)).or(Err(Fault::Protocol))?,
             Err(error) => {
-                tracing::warn!(peer = self.party.name, %error, "its memory takes the packed path")
+                tracing::warn!(peer = self.state.name, %error, "its memory takes the packed path")
             }
         }
         Ok(())
@@ -228,7 +230,7 @@ impl Lending {
 
     fn borrow(&mut self, region: Id, loan: Loan) -> Result<(), Fault> {
         if region == Id::NONE
-            || region.index() >= self.party.terms.max_regions as usize
+            || region.index() >= self.state.terms.max_regions as usize
             || self.borrowed.contains_key(&region.index())
         {
             return Err(Fault::Protocol);
@@ -239,7 +241,7 @@ impl Lending {
             _ => None,
         };
         if fd.is_none() && matches!(loan, Loan::Memfd { .. }) {
-            let (peer, cause) = (&self.party.name, NO_ROOM_FOR_FDS);
+            let (peer, cause) = (&self.state.name, NO_ROOM_FOR_FDS);
             tracing::warn!(peer, cause, "a region takes the packed path for now; raise ulimit -n");
             self.send(LoanMessage::Later { region });
             self.mapped_as(region, Window::REFUSED);
@@ -247,7 +249,7 @@ impl Lending {
         }
         let (desk, leash, session) = (self.desk.clone(), self.leash.clone(), self.session);
         let (recalls, attached) =
-            (self.party.peer_recalls.get().cloned(), self.channel.take_attachment());
+            (self.state.peer_recalls.get().cloned(), self.channel.take_attachment());
         self.desk.mappers.add(move || {
             let unmapped = Arc::new(Unmapped { order: Mutex::new(None), leash });
             let mapped = match (loan, fd, recalls) {
@@ -272,7 +274,7 @@ impl Lending {
                 (window, true)
             }
             Err(error) => {
-                tracing::info!(peer = self.party.name, %error, "a region takes the packed path");
+                tracing::info!(peer = self.state.name, %error, "a region takes the packed path");
                 (Window::REFUSED, false)
             }
         };
@@ -283,8 +285,8 @@ impl Lending {
     }
 
     fn mapped_as(&self, region: Id, window: Window) {
-        self.party.borrowed.open(region, window);
-        self.desk.hub.attend(&self.party);
+        self.state.borrowed.open(region, window);
+        self.state.attend();
     }
 
     /// Withdraws the loans that the peer could not take a while ago, so that the next transfer
@@ -302,16 +304,16 @@ impl Lending {
         self.send(LoanMessage::Returned { region });
     }
 
-    /// Ends all loans, although a driver may be using them now.
+    /// Ends all loans, although a worker may be using them now.
     pub fn end_behind_barrier(self: Box<Self>) {
-        let (hub, party) = (self.desk.hub.clone(), self.party.clone());
-        self.borrowed.values().for_each(|&(region, _)| _ = party.borrowed.close(region));
-        hub.barrier(&party, self);
+        let (workers, state) = (self.desk.workers.clone(), self.state.clone());
+        self.borrowed.values().for_each(|&(region, _)| _ = state.borrowed.close(region));
+        workers.barrier(&state, self);
     }
 }
 
 impl Drop for Lending {
-    /// Ends all loans. No driver may be using a borrowed window any more.
+    /// Ends all loans. No worker may be using a borrowed window any more.
     fn drop(&mut self) {
         let (borrowed, holds) = (take(&mut self.borrowed), take(&mut self.holds));
         if !borrowed.is_empty() {

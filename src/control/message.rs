@@ -6,11 +6,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Transport;
-use crate::driver::MAX_RAILS;
-use crate::driver::party::Terms;
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::memory::keys::MAX_NICS;
+use crate::shared::MAX_RAILS;
+use crate::shared::Terms;
 use crate::transport::verbs::{self, Card};
 use crate::wire::handshake::{Door, SessionId};
 
@@ -95,7 +95,7 @@ pub(super) enum RailMessage {
     /// From the follower, whose end is connected.
     Answer { rail: u32, card: Card },
     /// From the leader, whose probe has passed.
-    Use { rail: u32, is_carrier: bool },
+    Use { rail: u32, is_primary: bool },
     /// The sender's end is quiet for good.
     Down { rail: u32, reason: String, blame: Blame },
     /// From the follower: this NIC of its own is worth another try.

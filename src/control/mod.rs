@@ -1,7 +1,7 @@
 //! The control plane: handshakes, liveness, links, lending and NIC events.
 //!
 //! One sleeping, unpinned thread owns every socket and never blocks on one. Callers reach it
-//! through the [`Desk`], and drivers through their notices. What may block for seconds, such as
+//! through the [`Desk`], and workers through their notices. What may block for seconds, such as
 //! resolving a RoCE address or dropping a region's owner, goes to [chores](chores::Chores).
 
 mod channel;

@@ -87,7 +87,7 @@ impl Desk {
             if self.check("reopen a NIC").is_err() {
                 return;
             }
-            match open_port(&nic.open, &nic.choice, &self.hub.settings, &nic.cores) {
+            match open_port(&nic.open, &nic.choice, &self.workers.settings, &nic.cores) {
                 Ok(verbs) => break verbs,
                 Err(error) => tracing::debug!(%error, "a NIC that has failed is not back yet"),
             }

@@ -1,4 +1,4 @@
-//! A peer's life with the drivers, from its id to its last notice. The control thread owns it.
+//! A peer's life with the workers, from its id to its last notice. The control thread owns it.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,19 +11,20 @@ use super::message::{KeyMessage, Message};
 use super::session::{End, Session};
 use super::thread::Control;
 use crate::config::Transport;
-use crate::driver::hub::{Notice, RailSpec};
-use crate::driver::party::{Introduction, Party};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::memory::id::Id;
+use crate::rail::RailSpec;
+use crate::shared::Notice;
+use crate::shared::{Introduction, PeerState};
 use crate::transport::Link;
 use crate::transport::shm::ShmLink;
 
 /// The id of a peer's link on shared memory or TCP.
 pub(super) const ONLY_RAIL: u32 = 1;
 
-/// A peer of which the drivers still hold something.
+/// A peer of which the workers still hold something.
 pub(super) struct Known {
-    pub party: Arc<Party>,
+    pub state: Arc<PeerState>,
     /// Until it is lost. The engine's connection to itself has none.
     session: Option<u64>,
     /// From its loss until it is quiet.
@@ -38,11 +39,12 @@ impl Control {
         if let Some(id) = self.ids.take() {
             return Ok(id);
         }
-        let is_lost = |known: &&Known| known.party.lost.get().is_some();
+        let is_lost = |known: &&Known| known.state.lost.get().is_some();
         let lost: Vec<Id> =
-            self.peers.values().filter(is_lost).map(|known| known.party.id).collect();
+            self.peers.values().filter(is_lost).map(|known| known.state.id).collect();
         lost.iter().for_each(|&peer| self.forget(peer));
-        let cause = format!("this engine has {} peers already", self.desk.hub.settings.max_peers);
+        let cause =
+            format!("this engine has {} peers already", self.desk.workers.settings.max_peers);
         let error =
             Error::new(ErrorKind::Limit, action, cause).remedy("close some, or raise max_peers");
         Err(Refused { error, is_passing: !lost.is_empty() })
@@ -53,27 +55,30 @@ impl Control {
         who: Introduction,
         session: Option<u64>,
         is_on_tcp: bool,
-    ) -> Result<Arc<Party>> {
-        self.desk.hub.check_room_for_peer(who.terms)?;
-        let party = Arc::new(Party::new(&self.desk.hub, who));
-        party.set_on_tcp(is_on_tcp);
-        self.desk.hub.add_peer(&party)?;
-        tracing::info!(peer = party.name, transport = %party.current_transport(), "peer up");
-        self.desk.enter(&party);
-        let known = Known { party: party.clone(), session, lending: None, forget_at: None };
-        self.peers.insert(party.id, known);
-        Ok(party)
+    ) -> Result<Arc<PeerState>> {
+        self.desk.workers.check_room_for_peer(who.terms)?;
+        let state = Arc::new(PeerState::new(&self.desk.workers.shared, who));
+        state.set_on_tcp(is_on_tcp);
+        self.desk.workers.add_peer(&state)?;
+        tracing::info!(peer = state.name, transport = %state.current_transport(), "peer up");
+        self.desk.enter(&state);
+        let known = Known { state: state.clone(), session, lending: None, forget_at: None };
+        self.peers.insert(state.id, known);
+        Ok(state)
     }
 
-    pub(super) fn add_only_link(&self, party: &Arc<Party>, link: Box<dyn Link>) -> Result<()> {
-        self.desk.hub.add_rail(party, RailSpec { id: ONLY_RAIL, link, nics: None, driver: None })
+    pub(super) fn add_only_link(&self, state: &Arc<PeerState>, link: Box<dyn Link>) -> Result<()> {
+        self.desk
+            .workers
+            .add_rail(state, RailSpec { id: ONLY_RAIL, link, nics: None, worker: None })
     }
 
-    pub(super) fn myself(&mut self) -> Result<Arc<Party>, Refused> {
-        let is_me =
-            |party: &&Arc<Party>| party.transport == Transport::Local && party.lost.get().is_none();
-        if let Some(party) = self.peers.values().map(|known| &known.party).find(is_me) {
-            return Ok(party.clone());
+    pub(super) fn myself(&mut self) -> Result<Arc<PeerState>, Refused> {
+        let is_me = |state: &&Arc<PeerState>| {
+            state.transport == Transport::Local && state.lost.get().is_none()
+        };
+        if let Some(state) = self.peers.values().map(|known| &known.state).find(is_me) {
+            return Ok(state.clone());
         }
         let (link, connection) = (ShmLink::loopback()?, u64::from_le_bytes(random_bytes()?));
         let id = self.take_id("connect the engine to itself")?;
@@ -86,18 +91,18 @@ impl Control {
             terms: self.profile.terms,
             name: "self".to_owned(),
         };
-        let party = self.add_peer(who, None, false).inspect_err(|_| self.ids.give(id))?;
-        let added = self.add_only_link(&party, Box::new(link));
-        added.inspect_err(|_| self.lose(&party, Fault::LinkDown, None))?;
-        Ok(party)
+        let state = self.add_peer(who, None, false).inspect_err(|_| self.ids.give(id))?;
+        let added = self.add_only_link(&state, Box::new(link));
+        added.inspect_err(|_| self.lose(&state, Fault::LinkDown, None))?;
+        Ok(state)
     }
 
     /// Ends a peer's session, if it has one, and loses the peer.
     fn drop_peer(&mut self, peer: Id, cause: Fault) {
         match self.peers.get(&peer) {
             Some(&Known { session: Some(key), .. }) => self.end_session(key, End::Lost(cause)),
-            Some(known) if known.party.lost.get().is_none() => {
-                self.lose(&known.party.clone(), cause, None);
+            Some(known) if known.state.lost.get().is_none() => {
+                self.lose(&known.state.clone(), cause, None);
             }
             _ => {}
         }
@@ -108,19 +113,19 @@ impl Control {
         self.forget(peer);
     }
 
-    pub(super) fn lose(&mut self, party: &Party, cause: Fault, lending: Option<Box<Lending>>) {
-        // A peer hangs up as soon as a stopping driver shuts its link, which is no cause.
-        self.desk.hub.lose_peer(party, self.pollers.stop_cause().unwrap_or(cause));
-        let cause = party.lost.get().copied().unwrap_or(cause);
+    pub(super) fn lose(&mut self, state: &PeerState, cause: Fault, lending: Option<Box<Lending>>) {
+        // A peer hangs up as soon as a stopping worker shuts its link, which is no cause.
+        self.desk.workers.lose_peer(state, self.pollers.stop_cause().unwrap_or(cause));
+        let cause = state.lost.get().copied().unwrap_or(cause);
         match cause {
             Fault::PeerClosed | Fault::Shutdown => {
-                tracing::info!(peer = party.name, %cause, "peer down")
+                tracing::info!(peer = state.name, %cause, "peer down")
             }
-            _ => tracing::warn!(peer = party.name, %cause, "peer down"),
+            _ => tracing::warn!(peer = state.name, %cause, "peer down"),
         }
-        self.desk.leave(party.id, cause);
+        self.desk.leave(state.id, cause);
         lending.iter().for_each(|lending| self.epoll.remove(&*lending.channel.socket));
-        if let Some(known) = self.peers.get_mut(&party.id) {
+        if let Some(known) = self.peers.get_mut(&state.id) {
             let forget_at = Some(later(Instant::now(), self.profile.peer_timeout));
             (known.session, known.lending, known.forget_at) = (None, lending, forget_at);
         }
@@ -130,15 +135,15 @@ impl Control {
         if let Some(known) = self.peers.get_mut(&peer)
             && known.forget_at.take().is_some()
         {
-            self.desk.hub.forget_peer(&known.party);
+            self.desk.workers.forget_peer(&known.state);
         }
     }
 
     pub(super) fn tick_peers(&mut self, now: Instant) {
         for known in self.peers.values_mut() {
-            known.party.ledger.collect();
+            known.state.ledger.collect();
             if known.forget_at.take_if(|at| *at <= now).is_some() {
-                self.desk.hub.forget_peer(&known.party);
+                self.desk.workers.forget_peer(&known.state);
             }
         }
     }
@@ -165,8 +170,8 @@ impl Control {
             }
             Notice::PeerQuiet { peer } => {
                 if let Some(known) = self.peers.get_mut(&peer) {
-                    known.party.ledger.close();
-                    self.desk.hub.attend(&known.party);
+                    known.state.ledger.close();
+                    known.state.attend();
                     known.lending = None;
                 }
             }
@@ -186,7 +191,7 @@ impl Control {
                 })
             }
             Notice::WriteFailed { peer, grant, fault } => match self.peers.get(&peer) {
-                Some(known) if known.party.transport == Transport::Local => {
+                Some(known) if known.state.transport == Transport::Local => {
                     self.desk.tell(peer, super::News::WriteFailed(grant, fault));
                 }
                 _ => self.with_peer(peer, |session| {
@@ -197,7 +202,7 @@ impl Control {
                 }),
             },
             Notice::Retired { peer } => {
-                self.peers.get(&peer).iter().for_each(|known| known.party.ledger.collect());
+                self.peers.get(&peer).iter().for_each(|known| known.state.ledger.collect());
             }
             Notice::Garbage(garbage) => drop(garbage),
         }

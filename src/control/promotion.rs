@@ -1,6 +1,6 @@
 //! Moving a peer from TCP to verbs, whose set-up had failed. The control thread owns it.
 //!
-//! To its driver the peer is on verbs from the start, with a TCP link for its first rail. Probes
+//! To its worker the peer is on verbs from the start, with a TCP link for its first rail. Probes
 //! go on beside that. Once one passes, the leader shuts the TCP link, and the rest is a failover:
 //! when both ends are quiet, the verbs links take up its stripes and its stream of messages.
 
@@ -8,9 +8,9 @@ use super::channel::Channel;
 use super::message::Message;
 use super::peers::ONLY_RAIL;
 use super::rails::Rails;
-use crate::driver::hub::Hub;
-use crate::driver::party::Party;
 use crate::error::Fault;
+use crate::shared::PeerState;
+use crate::worker::Workers;
 
 pub(super) struct Promotion {
     is_leader: bool,
@@ -42,20 +42,20 @@ impl Promotion {
     }
 
     /// As [`down_here`](Self::down_here), for the peer's end.
-    pub fn down_there(&mut self, hub: &Hub, party: &Party) -> Result<(), Fault> {
+    pub fn down_there(&mut self, workers: &Workers, state: &PeerState) -> Result<(), Fault> {
         if self.is_leader && !self.has_begun {
             return Err(Fault::PeerClosed);
         }
         (self.has_begun, self.is_quiet_there) = (true, true);
-        hub.rail_drained(party, ONLY_RAIL);
+        workers.rail_drained(state, ONLY_RAIL);
         Ok(())
     }
 
     /// Says whether the verbs links may take over now.
-    pub fn advance(&mut self, hub: &Hub, party: &Party, rails: &Rails) -> bool {
+    pub fn advance(&mut self, workers: &Workers, state: &PeerState, rails: &Rails) -> bool {
         if self.is_leader && !self.has_begun && !rails.held().is_empty() {
             self.has_begun = true;
-            hub.shut_rail(party, ONLY_RAIL, Fault::LinkDown);
+            workers.shut_rail(state, ONLY_RAIL, Fault::LinkDown);
         }
         self.is_quiet_here && self.is_quiet_there
     }

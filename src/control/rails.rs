@@ -5,7 +5,7 @@
 //! leader                                    follower
 //!   makes its end        Offer  ->            makes its end, connects it
 //!   connects, probes         <- Answer
-//!   gives it to a driver   Use  ->            gives it to a driver
+//!   gives it to a worker   Use  ->            gives it to a worker
 //! ```
 //!
 //! Either side says `Down` when its end is quiet for good, whatever became of the attempt.
@@ -20,16 +20,16 @@ use super::message::{Blame, Message, NicCard, Pair, Profile, RailMessage};
 use super::nic::OpenNic;
 use super::pairing::{Pairing, Usage};
 use super::probe::probe;
-use crate::driver::MAX_RAILS;
-use crate::driver::hub::RailSpec;
-use crate::driver::party::Party;
 use crate::error::{ErrorKind, Fault, Result};
+use crate::rail::RailSpec;
+use crate::shared::MAX_RAILS;
+use crate::shared::PeerState;
 use crate::transport::verbs::{Card, Endpoint, NicEvent, VerbsLink};
 
 /// How long the first link that works waits for the others, before the peer is up without them.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
 
-/// Between attempts at a carrier beside links that still work.
+/// Between attempts at a primary beside links that still work.
 const CARRIER_BACK_OFF: Duration = Duration::from_millis(100);
 
 /// More than a set-up ever numbers.
@@ -50,7 +50,7 @@ pub(super) enum Built {
 
 struct Rail {
     pair: Pair,
-    is_carrier: bool,
+    is_primary: bool,
     state: State,
     /// When it passed its probe, unless its end says nothing about its pair.
     chosen_at: Option<Instant>,
@@ -73,7 +73,7 @@ enum State {
 pub(super) struct Rails {
     desk: Arc<Desk>,
     session: u64,
-    party: Option<Arc<Party>>,
+    state: Option<Arc<PeerState>>,
     /// Only the leader has one.
     pairing: Option<Pairing>,
     peer_nics: Vec<NicCard>,
@@ -83,7 +83,7 @@ pub(super) struct Rails {
     rails: BTreeMap<u32, Rail>,
     last_rail: u32,
     first_link_at: Option<Instant>,
-    next_carrier_at: Option<Instant>,
+    next_primary_at: Option<Instant>,
     /// The steps that builders have not finished, those of abandoned rails too.
     steps: usize,
     /// Why each pair's last attempt failed, until one works.
@@ -97,14 +97,14 @@ impl Rails {
         Self {
             desk,
             session,
-            party: None,
+            state: None,
             pairing: leads.then(|| Pairing::new(&own.nics, &peer.nics, links_per_pair)),
             peer_nics: peer.nics.clone(),
             shape: (own.slot_bytes(peer), peer.terms.message_slots),
             rails: BTreeMap::new(),
             last_rail: 0,
             first_link_at: None,
-            next_carrier_at: None,
+            next_primary_at: None,
             steps: 0,
             reasons: BTreeMap::new(),
         }
@@ -133,21 +133,21 @@ impl Rails {
         }
     }
 
-    fn carrier(&self) -> Option<&Rail> {
-        self.rails.values().find(|rail| rail.is_carrier)
+    fn primary(&self) -> Option<&Rail> {
+        self.rails.values().find(|rail| rail.is_primary)
     }
 
-    fn needs_carrier(&self) -> bool {
-        self.party.is_some() && self.carrier().is_none()
+    fn needs_primary(&self) -> bool {
+        self.state.is_some() && self.primary().is_none()
     }
 
-    /// The driver of the first carrier's NIC.
+    /// The worker of the first primary's NIC.
     pub fn home(&self) -> usize {
-        self.carrier().map_or(0, |rail| self.desk.nics[self.nics(rail.pair).0].choice.poller)
+        self.primary().map_or(0, |rail| self.desk.nics[self.nics(rail.pair).0].choice.poller)
     }
 
     /// Before the peer is up: whether verbs works, once that is known. The leader decides, by
-    /// `deadline`, and `turn` spreads the carriers of its peers over its NICs.
+    /// `deadline`, and `turn` spreads the primaries of its peers over its NICs.
     pub fn verdict(
         &mut self,
         channel: &mut Channel,
@@ -165,8 +165,8 @@ impl Rails {
         if held.len() < self.rails.len() && now < settled_at {
             return None;
         }
-        let carrier = held[turn % held.len()];
-        held.into_iter().for_each(|rail| self.choose(channel, rail, rail == carrier));
+        let primary = held[turn % held.len()];
+        held.into_iter().for_each(|rail| self.choose(channel, rail, rail == primary));
         Some(Ok(()))
     }
 
@@ -177,14 +177,14 @@ impl Rails {
     }
 
     /// The peer's TCP link has gone.
-    pub fn take_over(&mut self, channel: &mut Channel, party: &Arc<Party>) {
+    pub fn take_over(&mut self, channel: &mut Channel, state: &Arc<PeerState>) {
         if let Some(pairing) = &mut self.pairing {
             pairing.has_tcp = false;
             for (index, rail) in self.held().into_iter().enumerate() {
                 self.choose(channel, rail, index == 0);
             }
         }
-        self.start(channel, party);
+        self.start(channel, state);
     }
 
     fn explain(&self) -> String {
@@ -197,10 +197,10 @@ impl Rails {
     }
 
     /// The peer is up.
-    pub fn start(&mut self, channel: &mut Channel, party: &Arc<Party>) {
-        self.party = Some(party.clone());
+    pub fn start(&mut self, channel: &mut Channel, state: &Arc<PeerState>) {
+        self.state = Some(state.clone());
         let mut rails: Vec<u32> = self.rails.keys().copied().collect();
-        rails.sort_by_key(|rail| !self.rails[rail].is_carrier);
+        rails.sort_by_key(|rail| !self.rails[rail].is_primary);
         rails.into_iter().for_each(|rail| self.hand_over(channel, rail));
     }
 
@@ -209,14 +209,14 @@ impl Rails {
         if self.pairing.is_none() {
             return;
         }
-        // One place is kept for a new carrier.
+        // One place is kept for a new primary.
         while self.rails.len() < MAX_RAILS - 1
             && let usage = self.usage()
             && let Some(pair) = self.pairing.as_mut().and_then(|all| all.next(now, usage))
         {
             self.attempt(pair);
         }
-        if !self.needs_carrier() {
+        if !self.needs_primary() {
             return;
         }
         let usage = self.usage();
@@ -229,17 +229,17 @@ impl Rails {
         if self.rails.len() < MAX_RAILS
             && !working.is_empty()
             && working.iter().all(|&pair| usage(pair).building == 0)
-            && self.next_carrier_at.is_none_or(|at| at <= now)
+            && self.next_primary_at.is_none_or(|at| at <= now)
         {
-            // Only a new link can become the carrier, and the old one's pair may be dead.
-            self.next_carrier_at = Some(now + CARRIER_BACK_OFF);
+            // Only a new link can become the primary, and the old one's pair may be dead.
+            self.next_primary_at = Some(now + CARRIER_BACK_OFF);
             self.attempt(working[self.last_rail as usize % working.len()]);
         }
     }
 
     /// Whether [`plan`](Self::plan) may have work although nothing has happened.
     pub fn is_due(&self, now: Instant) -> bool {
-        let is_due = |pairing: &Pairing| pairing.is_due(now) || self.needs_carrier();
+        let is_due = |pairing: &Pairing| pairing.is_due(now) || self.needs_primary();
         self.pairing.as_ref().is_some_and(is_due)
     }
 
@@ -256,7 +256,7 @@ impl Rails {
     ) {
         self.rails.insert(
             rail,
-            Rail { pair, is_carrier: false, state: State::WithBuilder, chosen_at: None },
+            Rail { pair, is_primary: false, state: State::WithBuilder, chosen_at: None },
         );
         self.steps += 1;
         let (desk, session, nic) = (self.desk.clone(), self.session, self.nics(pair).0);
@@ -269,7 +269,7 @@ impl Rails {
     pub fn built(&mut self, channel: &mut Channel, id: u32, outcome: Result<Built>) {
         // It may be left over from the set-up.
         self.steps = self.steps.saturating_sub(1);
-        let (usage, needs_carrier) = (self.usage(), self.needs_carrier());
+        let (usage, needs_primary) = (self.usage(), self.needs_primary());
         let is_awaited = |rail: &&mut Rail| matches!(rail.state, State::WithBuilder);
         let Some(rail) = self.rails.get_mut(&id).filter(is_awaited) else { return };
         let pair = rail.pair;
@@ -288,7 +288,7 @@ impl Rails {
                     pairing.has_room(pair, usage)
                 });
                 rail.state = State::Held(link);
-                if !has_room && !needs_carrier {
+                if !has_room && !needs_primary {
                     self.rails.remove(&id);
                     send(
                         channel,
@@ -298,8 +298,8 @@ impl Rails {
                             blame: Blame::Nothing,
                         },
                     );
-                } else if self.party.is_some() {
-                    self.choose(channel, id, needs_carrier);
+                } else if self.state.is_some() {
+                    self.choose(channel, id, needs_primary);
                 }
             }
             (Err(error), _) => {
@@ -311,41 +311,41 @@ impl Rails {
         }
     }
 
-    fn choose(&mut self, channel: &mut Channel, id: u32, is_carrier: bool) {
+    fn choose(&mut self, channel: &mut Channel, id: u32, is_primary: bool) {
         let Some(Rail { pair, state: State::Held(link), .. }) = self.rails.remove(&id) else {
             return;
         };
         self.reasons.remove(&pair);
         self.rails.insert(
             id,
-            Rail { pair, is_carrier, state: State::Chosen(link), chosen_at: Some(Instant::now()) },
+            Rail { pair, is_primary, state: State::Chosen(link), chosen_at: Some(Instant::now()) },
         );
         if self.pairing.is_some() {
-            send(channel, RailMessage::Use { rail: id, is_carrier });
+            send(channel, RailMessage::Use { rail: id, is_primary });
         }
         self.hand_over(channel, id);
     }
 
-    /// Gives a chosen link to its driver, once the peer is up.
+    /// Gives a chosen link to its worker, once the peer is up.
     fn hand_over(&mut self, channel: &mut Channel, id: u32) {
-        let (Some(party), Some(rail)) = (&self.party, self.rails.get_mut(&id)) else { return };
+        let (Some(state), Some(rail)) = (&self.state, self.rails.get_mut(&id)) else { return };
         let link = match std::mem::replace(&mut rail.state, State::Live) {
             State::Chosen(link) => link,
             other => return rail.state = other,
         };
-        let (pair, is_carrier) = (rail.pair, rail.is_carrier);
+        let (pair, is_primary) = (rail.pair, rail.is_primary);
         let nics = self.nics(pair);
-        let driver = (!is_carrier).then_some(self.desk.nics[nics.0].choice.poller);
-        match self.desk.hub.add_rail(party, RailSpec { id, link, nics: Some(nics), driver }) {
+        let worker = (!is_primary).then_some(self.desk.nics[nics.0].choice.poller);
+        match self.desk.workers.add_rail(state, RailSpec { id, link, nics: Some(nics), worker }) {
             Ok(()) => {
-                tracing::info!(peer = party.name, link = self.name(pair), is_carrier, "link up");
-                self.desk.tell(party.id, News::LinkUp(nics.0));
+                tracing::info!(peer = state.name, link = self.name(pair), is_primary, "link up");
+                self.desk.tell(state.id, News::LinkUp(nics.0));
             }
             Err(error) => self.abandon(channel, id, error.to_string(), Blame::Path),
         }
     }
 
-    /// Gives up a rail that no driver has.
+    /// Gives up a rail that no worker has.
     fn abandon(&mut self, channel: &mut Channel, id: u32, reason: String, blame: Blame) {
         let Some(Rail { pair, state, .. }) = self.rails.remove(&id) else { return };
         // The peer may be writing through it already.
@@ -369,7 +369,7 @@ impl Rails {
     pub fn receive(&mut self, channel: &mut Channel, message: RailMessage) -> Result<(), Fault> {
         match (message, self.pairing.is_some()) {
             (RailMessage::Offer { rail, card, .. } | RailMessage::Answer { rail, card }, _)
-                if !card.keeps_to(self.shape.0, self.shape.1) && !self.is_with_driver(rail) =>
+                if !card.keeps_to(self.shape.0, self.shape.1) && !self.is_with_worker(rail) =>
             {
                 let reason = "its queues are not of the sizes that its engine stated".to_owned();
                 match self.rails.contains_key(&rail) {
@@ -409,19 +409,19 @@ impl Rails {
                 Some(_) => return Err(Fault::Protocol),
                 None => {}
             },
-            (RailMessage::Use { rail, is_carrier }, false) => match self.rails.get(&rail) {
+            (RailMessage::Use { rail, is_primary }, false) => match self.rails.get(&rail) {
                 Some(Rail { state: State::Held(_), .. })
-                    if !is_carrier || self.carrier().is_none() =>
+                    if !is_primary || self.primary().is_none() =>
                 {
-                    self.choose(channel, rail, is_carrier);
+                    self.choose(channel, rail, is_primary);
                 }
                 Some(_) => return Err(Fault::Protocol),
                 None => {}
             },
             (RailMessage::Down { rail, reason, blame }, _) => {
-                match (self.is_with_driver(rail), &self.party) {
-                    (true, Some(party)) => {
-                        self.desk.hub.rail_drained(party, rail);
+                match (self.is_with_worker(rail), &self.state) {
+                    (true, Some(state)) => {
+                        self.desk.workers.rail_drained(state, rail);
                         self.close(rail, [false, true], blame);
                     }
                     _ => self.abandon(
@@ -440,16 +440,16 @@ impl Rails {
         Ok(())
     }
 
-    fn is_with_driver(&self, id: u32) -> bool {
+    fn is_with_worker(&self, id: u32) -> bool {
         let state = self.rails.get(&id).map(|rail| &rail.state);
         matches!(state, Some(State::Live | State::Closing { .. }))
     }
 
-    /// A driver says that the rail is quiet at this end.
+    /// A worker says that the rail is quiet at this end.
     pub fn down(&mut self, channel: &mut Channel, id: u32, cause: Fault) {
-        let (Some(party), Some(rail)) = (&self.party, self.rails.get(&id)) else { return };
-        tracing::warn!(peer = party.name, link = self.name(rail.pair), %cause, "link down");
-        self.desk.tell(party.id, News::LinkDown(self.nics(rail.pair).0, cause));
+        let (Some(state), Some(rail)) = (&self.state, self.rails.get(&id)) else { return };
+        tracing::warn!(peer = state.name, link = self.name(rail.pair), %cause, "link down");
+        self.desk.tell(state.id, News::LinkDown(self.nics(rail.pair).0, cause));
         let blame = if cause == Fault::ShutOut { Blame::Nothing } else { Blame::Path };
         send(channel, RailMessage::Down { rail: id, reason: cause.to_string(), blame });
         self.close(id, [true, false], blame);
@@ -482,16 +482,16 @@ impl Rails {
             (NicEvent::PortDown | NicEvent::DeviceFatal, _) => {
                 let on_nic = self.rails.iter().filter(|(_, rail)| self.nics(rail.pair).0 == nic);
                 for id in on_nic.map(|(&id, _)| id).collect::<Vec<_>>() {
-                    match (self.is_with_driver(id), &self.party) {
-                        (true, Some(party)) => {
-                            self.desk.hub.shut_rail(party, id, Fault::LinkDown);
+                    match (self.is_with_worker(id), &self.state) {
+                        (true, Some(state)) => {
+                            self.desk.workers.shut_rail(state, id, Fault::LinkDown);
                             self.close(id, [false; 2], Blame::Path);
                         }
                         _ => self.abandon(channel, id, "its port went down".into(), Blame::Path),
                     }
                 }
             }
-            (NicEvent::LinkFatal, _) => self.desk.hub.attend_all(),
+            (NicEvent::LinkFatal, _) => self.desk.workers.attend_all(),
         }
     }
 }

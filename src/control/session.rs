@@ -20,9 +20,9 @@ use super::rails::Rails;
 use super::thread::Control;
 use super::trial::{Attached, Bench, Half, Outcome, Trial};
 use crate::config::Transport;
-use crate::driver::party::{Introduction, Party};
 use crate::error::{Error, ErrorKind, Fault};
 use crate::memory::id::Id;
+use crate::shared::{Introduction, PeerState};
 use crate::sys::os::socket;
 use crate::transport::tcp::{LaneWatch, StandIn};
 use crate::wire::handshake::{Key, SessionId};
@@ -57,7 +57,7 @@ pub(super) enum Stage {
     /// With the id that the peer will have.
     Trial(Id, Box<Trial>),
     Up {
-        party: Arc<Party>,
+        state: Arc<PeerState>,
         rails: Option<Box<Rails>>,
         lending: Option<Box<Lending>>,
         lanes: Option<LaneWatch>,
@@ -100,7 +100,7 @@ impl Session {
         rails.map(|rails| (rails, &mut self.channel))
     }
 
-    /// A driver says that a rail is quiet at this end. A fault loses the peer.
+    /// A worker says that a rail is quiet at this end. A fault loses the peer.
     pub fn rail_down(&mut self, rail: u32, cause: Fault) -> Result<(), Fault> {
         if let Stage::Up { promotion: Some(promotion), .. } = &mut self.stage {
             return promotion.down_here(&mut self.channel, cause);
@@ -144,7 +144,7 @@ impl Control {
 
     /// Sends a heartbeat that is due, and finds out what the passing of time has ended.
     pub(super) fn tick_session(&mut self, key: u64, now: Instant) {
-        let settings = &self.desk.hub.settings;
+        let settings = &self.desk.workers.settings;
         let Some(session) = self.sessions.get_mut(&key) else { return };
         if !matches!(session.stage, Stage::Unadmitted)
             && now + self.tick / 2
@@ -202,11 +202,11 @@ impl Control {
             Stage::Up { .. } if now - session.heard_at.min(now) > self.profile.peer_timeout => {
                 return Err(Fault::PeerSilent.into());
             }
-            Stage::Up { party, rails: Some(rails), lanes, promotion, .. } => {
-                if promotion.take_if(|to| to.advance(&self.desk.hub, party, rails)).is_some() {
-                    tracing::info!(peer = party.name, "the peer moves from TCP to verbs");
-                    party.set_on_tcp(false);
-                    rails.take_over(&mut session.channel, party);
+            Stage::Up { state, rails: Some(rails), lanes, promotion, .. } => {
+                if promotion.take_if(|to| to.advance(&self.desk.workers, state, rails)).is_some() {
+                    tracing::info!(peer = state.name, "the peer moves from TCP to verbs");
+                    state.set_on_tcp(false);
+                    rails.take_over(&mut session.channel, state);
                 }
                 lanes.take_if(|_| promotion.as_ref().is_none_or(Promotion::has_begun));
                 rails.plan(now);
@@ -251,8 +251,8 @@ impl Control {
             }
             (Message::Heartbeat(_), _) => {}
             (Message::LaneDead, Stage::Up { .. }) => return Err(dead_lane(&session.name)),
-            (Message::TcpDown, Stage::Up { party, promotion: Some(promotion), .. }) => {
-                promotion.down_there(&self.desk.hub, party)?;
+            (Message::TcpDown, Stage::Up { state, promotion: Some(promotion), .. }) => {
+                promotion.down_there(&self.desk.workers, state)?;
             }
             (Message::Ready(transport), Stage::Trial(_, trial)) => trial.peer_is_ready(transport),
             (Message::Failed(transport, why), Stage::Trial(_, trial)) => {
@@ -265,12 +265,12 @@ impl Control {
                 }
             }
             (Message::Attachment(_), Stage::Up { .. }) => {}
-            (Message::Keys(message), Stage::Up { party, rails: Some(_), .. }) => {
-                let with = (&*self.desk.hub, &**party, peer.nics.len());
+            (Message::Keys(message), Stage::Up { state, rails: Some(_), .. }) => {
+                let with = (&*self.desk.workers, &**state, peer.nics.len());
                 session.keys.receive(&mut session.channel, with, message)?;
             }
-            (Message::WriteFailed { grant, cause }, Stage::Up { party, .. }) => {
-                self.desk.tell(party.id, News::WriteFailed(grant, cause.fault()));
+            (Message::WriteFailed { grant, cause }, Stage::Up { state, .. }) => {
+                self.desk.tell(state.id, News::WriteFailed(grant, cause.fault()));
             }
             _ => return Err(Fault::Protocol.into()),
         }
@@ -305,7 +305,7 @@ impl Control {
         })?;
         self.settled(session.key);
         session.stage = Stage::Trial(id, Box::default());
-        self.quicken(session.heartbeat(self.desk.hub.settings.heartbeat));
+        self.quicken(session.heartbeat(self.desk.workers.settings.heartbeat));
         Ok(())
     }
 
@@ -355,31 +355,31 @@ impl Control {
             terms,
             name: session.name.clone(),
         };
-        let party =
+        let state =
             self.add_peer(introduction, Some(session.key), awaits_verbs).map_err(refused)?;
         let unix = std::mem::take(&mut session.attached).unix;
         let lending = unix.filter(|_| transport == Transport::Shm).map(|unix| {
-            Box::new(Lending::new(self.desk.clone(), party.clone(), session.key, unix))
+            Box::new(Lending::new(self.desk.clone(), state.clone(), session.key, unix))
         });
         let (mut rails, mut lanes, mut outcome) = (None, None, Ok(()));
         let promotion = awaits_verbs.then(|| Promotion::new(self.profile.instance < instance));
         match half {
-            Half::Shm(link) => outcome = self.add_only_link(&party, link),
+            Half::Shm(link) => outcome = self.add_only_link(&state, link),
             Half::Tcp(link, watch) if awaits_verbs => {
                 let own = &self.profile;
                 let depths = [terms.message_slots, own.terms.message_slots];
                 let link = Box::new(StandIn::new(*link, own.slot_bytes(peer), depths));
-                (outcome, lanes) = (self.add_only_link(&party, link), Some(watch));
+                (outcome, lanes) = (self.add_only_link(&state, link), Some(watch));
                 rails =
                     Some(Box::new(Rails::beside_tcp(self.desk.clone(), session.key, own, peer)));
             }
             Half::Tcp(link, watch) => {
-                (outcome, lanes) = (self.add_only_link(&party, link), Some(watch))
+                (outcome, lanes) = (self.add_only_link(&state, link), Some(watch))
             }
-            Half::Rails(chosen, _) => rails.insert(chosen).start(&mut session.channel, &party),
+            Half::Rails(chosen, _) => rails.insert(chosen).start(&mut session.channel, &state),
             _ => {}
         }
-        session.stage = Stage::Up { party, rails, lending, lanes, promotion };
+        session.stage = Stage::Up { state, rails, lending, lanes, promotion };
         outcome.map_err(refused)?;
         self.announce(session, session.is_inbound);
         Ok(())
@@ -387,11 +387,11 @@ impl Control {
 
     /// Hands a peer that is up to the calls that wait for it.
     fn announce(&self, session: &mut Session, is_for_accept: bool) {
-        let Stage::Up { party, .. } = &session.stage else { return };
+        let Stage::Up { state, .. } = &session.stage else { return };
         if is_for_accept {
-            self.desk.offer_to_accept(party);
+            self.desk.offer_to_accept(state);
         }
-        session.waiters.drain(..).for_each(|reply| _ = reply.send(Ok(party.clone())));
+        session.waiters.drain(..).for_each(|reply| _ = reply.send(Ok(state.clone())));
     }
 
     pub(super) fn end(&mut self, mut session: Session, end: End) {
@@ -423,7 +423,7 @@ impl Control {
             }
         };
         match session.stage {
-            Stage::Up { party, lending, .. } => self.lose(&party, cause, lending),
+            Stage::Up { state, lending, .. } => self.lose(&state, cause, lending),
             Stage::Trial(id, _) => self.ids.give(id),
             Stage::Unadmitted => {}
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::message::{Message, NicCard, Pair, Profile, RailMessage};
 use super::pairing::Pairing;
 use crate::config::{Settings, Transport};
-use crate::driver::party::Terms;
+use crate::shared::Terms;
 use crate::transport::verbs::Card;
 use crate::wire::control::Seal;
 

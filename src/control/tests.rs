@@ -9,13 +9,13 @@ use super::message::{LoanMessage, Message};
 use super::socket::Socket;
 use super::*;
 use crate::config::{Settings, Transport};
-use crate::driver::hub::Hub;
-use crate::driver::party::{Introduction, Party, Terms};
 use crate::error::Fault;
 use crate::memory::id::Id;
+use crate::shared::{Introduction, PeerState, Terms};
 use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::memory::Mapping;
 use crate::wire::handshake::Keys;
+use crate::worker::Workers;
 
 const LONG: Duration = Duration::from_secs(60);
 
@@ -82,21 +82,21 @@ fn a_peer_that_stops_reading_blocks_nobody_and_in_the_end_counts_as_silent() {
 
 /// A GPU region that was lent and then dropped here, its owner, and the borrower's end.
 fn withdrawn_loan() -> (Arc<Desk>, Lending, Id, Weak<()>, Channel) {
-    let (hub, _) = Hub::new(Settings::default(), 0, &[false]).unwrap();
+    let (workers, _) = Workers::new(Settings::default(), 0, &[false]).unwrap();
     let who = Introduction {
         id: Id(1 << 20),
         home: 0,
         transport: Transport::Shm,
         instances: ([0; 16], [1; 16]),
         connection: 0,
-        terms: Terms::of(&hub.settings),
+        terms: Terms::of(&workers.settings),
         name: String::new(),
     };
-    let (party, [near, far]) = (Arc::new(Party::new(&hub, who)), channels());
-    let (desk, owner) = (Desk::new(hub, Vec::new()).unwrap(), Arc::new(()));
+    let (state, [near, far]) = (Arc::new(PeerState::new(&workers.shared, who)), channels());
+    let (desk, owner) = (Desk::new(workers, Vec::new()).unwrap(), Arc::new(()));
     let (export, watched) = (postcard::from_bytes(&[0; 256]).unwrap(), Arc::downgrade(&owner));
     let region = desk.shelve(Some(Lendable::Gpu(Arc::new([export]), owner))).unwrap();
-    let mut lending = Lending::new(desk.clone(), party, 0, near);
+    let mut lending = Lending::new(desk.clone(), state, 0, near);
     lending.lend(region);
     lending.receive(LoanMessage::Answer { region, is_mapped: true }).unwrap();
     desk.unshelve(region);

@@ -14,14 +14,14 @@ use super::message::Profile;
 use super::nic::OpenNic;
 use super::peers::Known;
 use super::session::{Session, Stage};
-use crate::driver::party::Terms;
 use crate::error::{Error, Fault, Result};
 use crate::memory::id::{Id, Ids};
-use crate::poller::Pollers;
+use crate::shared::Terms;
 use crate::sys::os::event::Epoll;
 use crate::sys::os::{affinity, host_id};
 use crate::transport::verbs::NicEvent;
 use crate::wire::handshake::{Gate, Trust};
+use crate::worker::Pollers;
 
 /// Everything that depends on time is looked at this often, or more often for quick heartbeats.
 const LONGEST_TICK: Duration = Duration::from_millis(100);
@@ -36,7 +36,7 @@ const NOTICES_KEY: u64 = u64::MAX - 1;
 pub(super) const LISTENERS_KEY: u64 = u64::MAX - 2;
 const NIC_KEYS: u64 = u64::MAX - 3;
 
-/// The drivers of the peers that use no NIC.
+/// The workers of the peers that use no NIC.
 #[derive(Clone, Copy)]
 pub(crate) struct Homes {
     pub shm: usize,
@@ -76,7 +76,7 @@ pub(crate) struct ControlThread {
 }
 
 impl ControlThread {
-    /// Closes every socket. Call it after the drivers have stopped, since they report to it.
+    /// Closes every socket. Call it after the workers have stopped, since they report to it.
     pub fn stop(self) {
         self.desk.order(Order::Stop);
         if self.thread.join().is_err() {
@@ -93,7 +93,7 @@ impl Control {
         homes: Homes,
         no_nic: String,
     ) -> Result<Self> {
-        let settings = &desk.hub.settings;
+        let settings = &desk.workers.settings;
         let trust =
             Trust::new(settings.secret.as_ref().map(|secret| &*secret.0), settings.insecure);
         let gate = Gate { trust, door: random_bytes()?, voucher_key: random_bytes()? };
@@ -101,7 +101,7 @@ impl Control {
             settings.listen.as_ref().map(|at| Listeners::bind(at, &gate)).transpose()?;
         let epoll = Epoll::new()?;
         epoll.add(&desk.alarm, ORDERS_KEY, false)?;
-        epoll.add(&desk.hub.notice_alarm, NOTICES_KEY, false)?;
+        epoll.add(&desk.workers.notice_alarm, NOTICES_KEY, false)?;
         for fd in listeners.iter().flat_map(Listeners::fds) {
             epoll.add(fd, LISTENERS_KEY, false)?;
         }
@@ -159,7 +159,7 @@ impl Control {
         // The thread that started the engine may have been pinned.
         affinity::spread(&self.desk.cores);
         // After a poller's panic, closing the sockets is what tells the peers.
-        while !self.is_stopping && self.desk.hub.stopped.get().is_none() {
+        while !self.is_stopping && self.desk.workers.stopped.get().is_none() {
             let is_busy = self.pollers.tend();
             let mut keys = std::mem::take(&mut self.again);
             let until_tick = self.next_tick.saturating_duration_since(Instant::now());
@@ -195,7 +195,7 @@ impl Control {
         }
         let late = self.greetings.iter().filter(|(_, (greeting, _))| now >= greeting.deadline);
         self.again.extend(late.map(|(&key, _)| key));
-        let own = self.desk.hub.settings.heartbeat;
+        let own = self.desk.workers.settings.heartbeat;
         self.tick = LONGEST_TICK;
         self.next_tick = now + self.tick;
         if let Some(quickest) = self.sessions.values().map(|session| session.heartbeat(own)).min() {
@@ -264,9 +264,9 @@ impl Control {
     }
 
     fn take_notices(&mut self) {
-        self.desk.hub.notice_alarm.clear();
+        self.desk.workers.notice_alarm.clear();
         for _ in 0..NOTICES_PER_TURN {
-            let Ok(notice) = self.desk.hub.notices.try_recv() else { return };
+            let Ok(notice) = self.desk.workers.notices.try_recv() else { return };
             self.notice(notice);
         }
         self.again.push(NOTICES_KEY);
@@ -292,7 +292,7 @@ impl Control {
             NicEvent::PortUp | NicEvent::AddressChanged => {
                 self.profile.nics[index] = self.desk.nics[index].card();
             }
-            _ => self.desk.hub.mailboxes.iter().for_each(|mailbox| mailbox.wake()),
+            _ => self.desk.workers.wakers.iter().for_each(|waker| waker.wake()),
         }
         for key in self.sessions.keys().copied().collect::<Vec<_>>() {
             self.with_session(key, |session| {
@@ -307,7 +307,7 @@ impl Control {
 impl Drop for Control {
     /// Also runs if the thread panics, so that no caller and no peer is left waiting.
     fn drop(&mut self) {
-        let stopped = self.desk.hub.stopped.get().copied();
+        let stopped = self.desk.workers.stopped.get().copied();
         let cause =
             stopped.unwrap_or(if thread::panicking() { Fault::Panicked } else { Fault::Shutdown });
         self.desk.close();
@@ -317,12 +317,12 @@ impl Drop for Control {
             self.end(*session, cause.into());
         }
         for (_, known) in std::mem::take(&mut self.peers) {
-            self.desk.hub.lose_peer(&known.party, cause);
-            self.desk.leave(known.party.id, cause);
+            self.desk.workers.lose_peer(&known.state, cause);
+            self.desk.leave(known.state.id, cause);
             if stopped.is_some() {
-                known.party.ledger.close();
+                known.state.ledger.close();
             }
-            // An inline engine's driver may still be at work.
+            // An inline engine's worker may still be at work.
             known.lending.into_iter().for_each(|lending| lending.end_behind_barrier());
         }
         self.desk.abandon();

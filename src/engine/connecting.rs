@@ -5,11 +5,11 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::{Engine, handle};
-use crate::driver::hub::Hub;
 use crate::error::{Fault, Rejection, Result};
 use crate::peer::Peer;
 use crate::sync::lock;
 use crate::sys::os::fork;
+use crate::worker::Workers;
 
 /// The token of [`Engine::start_connect`]. Any thread may use it, and clones share it.
 ///
@@ -18,7 +18,7 @@ use crate::sys::os::fork;
 pub struct Connecting(Arc<Attempt>);
 
 struct Attempt {
-    hub: Arc<Hub>,
+    workers: Arc<Workers>,
     outcome: Mutex<Option<Result<Peer>>>,
     ended: Condvar,
 }
@@ -54,11 +54,11 @@ impl Engine {
         let action = format!("connect to {address}");
         desk.check(&action)?;
         let (outcome, ended) = Default::default();
-        let attempt = Arc::new(Attempt { hub: desk.hub.clone(), outcome, ended });
+        let attempt = Arc::new(Attempt { workers: desk.workers.clone(), outcome, ended });
         let connecting = Connecting(attempt.clone());
         self.desk.spawn("spinlane-dial", &action, move || {
-            let party = desk.connect(&address, timeout, || lock(&attempt.outcome).is_some());
-            attempt.end(party.map(|party| handle(&desk, party)));
+            let state = desk.connect(&address, timeout, || lock(&attempt.outcome).is_some());
+            attempt.end(state.map(|state| handle(&desk, state)));
         })?;
         Ok(connecting)
     }
@@ -69,11 +69,11 @@ impl Attempt {
     fn end(&self, outcome: Result<Peer>) {
         lock(&self.outcome).get_or_insert(outcome);
         self.ended.notify_all();
-        self.hub.tell_application();
+        self.workers.tell_application();
     }
 
     fn is_inherited(&self) -> bool {
-        self.hub.fork != fork::generation()
+        self.workers.fork != fork::generation()
     }
 }
 

@@ -22,14 +22,14 @@ use start::Running;
 
 use crate::config::{Builder, Drive};
 use crate::control::Desk;
-use crate::driver::notifier::Notifier;
-use crate::driver::party::Party;
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::Metrics;
 use crate::peer::{Closer, Peer, PeerId};
-use crate::poller::Pollers;
 use crate::port::Port;
+use crate::shared::Notifier;
+use crate::shared::PeerState;
 use crate::sync::lock;
+use crate::worker::Pollers;
 
 /// Owns the NICs, pollers and registrations of one process.
 ///
@@ -86,7 +86,7 @@ impl Engine {
     /// | [`TimedOut`](ErrorKind::TimedOut) | no answer came; the connection may still come about |
     /// | [`Closed`](ErrorKind::Closed) | the engine has shut down |
     pub fn connect(&self, address: impl fmt::Display, timeout: Duration) -> Result<Peer> {
-        self.desk.connect(&address.to_string(), timeout, || false).map(|party| self.handle(party))
+        self.desk.connect(&address.to_string(), timeout, || false).map(|state| self.handle(state))
     }
 
     /// The next peer that has connected to this engine. Each is returned once.
@@ -105,9 +105,9 @@ impl Engine {
             return Err(Error::new(ErrorKind::InvalidInput, action, "the engine does not listen")
                 .remedy("give it an address with `listen`"));
         }
-        let party = self.desk.accept(timeout);
+        let state = self.desk.accept(timeout);
         self.desk.check(action)?;
-        party.map(|party| self.handle(party)).ok_or_else(|| {
+        state.map(|state| self.handle(state)).ok_or_else(|| {
             let refusal = self.desk.take_refusal();
             let refusal =
                 refusal.map_or(String::new(), |why| format!(", but one was refused: {why}"));
@@ -125,7 +125,7 @@ impl Engine {
     ///
     /// If the engine has shut down, or has `max_peers` peers.
     pub fn myself(&self) -> Result<Peer> {
-        self.desk.myself().map(|party| self.handle(party))
+        self.desk.myself().map(|state| self.handle(state))
     }
 
     /// The peers that are connected now.
@@ -133,7 +133,7 @@ impl Engine {
         if self.desk.is_inherited() {
             return Vec::new();
         }
-        self.desk.peers().into_iter().map(|party| self.handle(party)).collect()
+        self.desk.peers().into_iter().map(|state| self.handle(state)).collect()
     }
 
     /// The peer that a completion or an event names, while it is connected.
@@ -141,7 +141,7 @@ impl Engine {
         if self.desk.is_inherited() {
             return None;
         }
-        self.desk.peer(id.0).map(|party| self.handle(party))
+        self.desk.peer(id.0).map(|state| self.handle(state))
     }
 
     /// As [`peer`](Self::peer), but also one that is lost, whose [`fault`](Peer::fault) says why.
@@ -151,7 +151,7 @@ impl Engine {
         if self.desk.is_inherited() {
             return None;
         }
-        self.desk.known_peer(id.0).map(|party| self.handle(party))
+        self.desk.known_peer(id.0).map(|state| self.handle(state))
     }
 
     /// The engine's file descriptor for an event loop. Every call gives the same one.
@@ -163,21 +163,21 @@ impl Engine {
     ///
     /// If the engine is inline, has shut down, or the process has no descriptor left.
     pub fn notifier(&self) -> Result<Notifier> {
-        let (action, hub) = ("make a notifier", &self.desk.hub);
+        let (action, workers) = ("make a notifier", &self.desk.workers);
         self.desk.check(action)?;
-        if hub.settings.drive == Drive::Inline {
+        if workers.settings.drive == Drive::Inline {
             let cause = "an inline engine has no news while its port is not polled";
             return Err(
                 Error::new(ErrorKind::Unsupported, action, cause).remedy("use the thread drive")
             );
         }
-        let made = hub.notifier.get().cloned().map_or_else(Notifier::new, Ok)?;
-        Ok(hub.notifier.get_or_init(|| made).clone())
+        let made = workers.notifier.get().cloned().map_or_else(Notifier::new, Ok)?;
+        Ok(workers.notifier.get_or_init(|| made).clone())
     }
 
     /// Whether this is the engine that `peer` leads to, from any engine of this process.
     pub fn is_other_end_of(&self, peer: &Peer) -> bool {
-        self.peers().first().is_some_and(|own| own.party.instances.0 == peer.party.instances.1)
+        self.peers().first().is_some_and(|own| own.state.instances.0 == peer.state.instances.1)
     }
 
     /// The oldest event that has not been taken, waiting for one for at most `timeout`.
@@ -206,7 +206,7 @@ impl Engine {
     /// The bytes of the operations that it counts are visible to the caller. It takes no lock.
     #[inline]
     pub fn signal(&self, number: u32) -> u64 {
-        self.desk.hub.signals.get(number as usize)
+        self.desk.workers.signals.get(number as usize)
     }
 
     /// A snapshot of the engine's counters. It never stalls a poller.
@@ -214,7 +214,7 @@ impl Engine {
         let peers = self.peers();
         let nics = self.desk.nics.iter().map(|nic| &nic.choice);
         let nics = nics.map(|nic| (&*nic.name, nic.port, nic.poller));
-        Metrics::snapshot(&self.desk.hub, nics, peers.iter().map(|peer| &*peer.party))
+        Metrics::snapshot(&self.desk.workers, nics, peers.iter().map(|peer| &*peer.state))
     }
 
     /// Stops the engine, in bounded time and with no help from any peer.
@@ -235,22 +235,22 @@ impl Engine {
         }
     }
 
-    fn handle(&self, party: Arc<Party>) -> Peer {
-        handle(&self.desk, party)
+    fn handle(&self, state: Arc<PeerState>) -> Peer {
+        handle(&self.desk, state)
     }
 }
 
-fn handle(desk: &Arc<Desk>, party: Arc<Party>) -> Peer {
-    Peer::new(party, desk.hub.clone(), Arc::new(Arc::downgrade(desk)))
+fn handle(desk: &Arc<Desk>, state: Arc<PeerState>) -> Peer {
+    Peer::new(state, desk.workers.clone(), Arc::new(Arc::downgrade(desk)))
 }
 
 /// Weak, so that a peer's handle keeps no NIC open.
 impl Closer for Weak<Desk> {
-    fn close(&self, peer: &Party) {
+    fn close(&self, peer: &PeerState) {
         if let Some(desk) = self.upgrade() {
             desk.close_peer(peer.id);
-            desk.hub.wait_until(Duration::MAX, || {
-                peer.ledger.is_closed() || desk.hub.stopped.get().is_some()
+            desk.workers.wait_until(Duration::MAX, || {
+                peer.ledger.is_closed() || desk.workers.stopped.get().is_some()
             });
         }
     }

@@ -56,7 +56,7 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
     let segments =
         (ranges.len() > 1).then(|| Segments::new(&ranges).ok_or_else(too_long)).transpose()?;
     let len = segments.as_ref().map_or(ranges[0].1, Segments::bytes);
-    let settings = &desk.hub.settings;
+    let settings = &desk.workers.settings;
     let may_lend = role != Role::Pool && len > 0 && settings.transports.contains(&Transport::Shm);
     let (lendable, is_required) = match place {
         Place::Host => {
@@ -103,7 +103,7 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
         }
         let is_lendable = lendable.is_some();
         let id = desk.shelve(lendable.clone()).or_else(|| {
-            desk.hub.catch_up(&desk.peers());
+            crate::shared::catch_up(&desk.workers, &desk.peers());
             desk.shelve(lendable)
         });
         let id = id.ok_or_else(|| {
@@ -117,8 +117,8 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
         by_nic.iter().enumerate().for_each(|(nic, made)| set_keys(keys.each_ref(), nic, made));
         let ([lkeys, rkeys], parts) = (keys, Some((Mutex::new(by_nic), hold)));
         Ok(Arc::new(Memory {
-            engine: desk.hub.id,
-            fork: desk.hub.fork,
+            engine: desk.workers.id,
+            fork: desk.workers.fork,
             id,
             start,
             segments,

@@ -9,9 +9,9 @@ use crate::control::{Control, ControlThread, Desk, Homes, OpenNic, Opener};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::keys::MAX_NICS;
-use crate::poller::Pollers;
 use crate::sys::verbs;
 use crate::topology::{self, Layout};
+use crate::worker::Pollers;
 
 /// How long shutdown waits for owners to be dropped, and for links that are still being built.
 const CHORES_PATIENCE: Duration = Duration::from_secs(2);
@@ -50,7 +50,7 @@ impl Engine {
         let pollers = Pollers::start(settings, nics.len(), &layout.pollers)?;
         let homes = Homes { shm: layout.shm_poller, tcp: layout.tcp_poller };
         let start_control = || {
-            let desk = Desk::new(pollers.hub.clone(), nics)?;
+            let desk = Desk::new(pollers.workers.clone(), nics)?;
             let control = Control::new(desk.clone(), pollers.clone(), homes, no_nic)?;
             Result::<_>::Ok((desk, control.local_address(), control.spawn()?))
         };

@@ -1,4 +1,4 @@
-//! What a driver asks of a GPU. Each copier belongs to one driver's thread.
+//! What a worker asks of a GPU. Each copier belongs to one worker's thread.
 
 use crate::error::Fault;
 use crate::memory::batch::{Batch, Side};

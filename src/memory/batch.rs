@@ -1,6 +1,6 @@
 //! A batch: consecutive pieces of a plan, in the plan's own compact form.
 //!
-//! It is what the driver hands to a NIC, to a kernel and to a peer, so that no step does work
+//! It is what the worker hands to a NIC, to a kernel and to a peer, so that no step does work
 //! per page that the next one repeats.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};

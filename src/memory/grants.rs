@@ -1,6 +1,6 @@
 //! The grants of one region, so that ending them costs nothing for those of any other.
 //!
-//! Any cold thread may use the list, under its lock. Drivers never do.
+//! Any cold thread may use the list, under its lock. Workers never do.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -26,7 +26,7 @@ pub(crate) trait Grantee: Send + Sync {
 
 #[derive(Default)]
 pub(crate) struct Grants {
-    /// Padded, as callers change it while drivers read the rest of the memory's description.
+    /// Padded, as callers change it while workers read the rest of the memory's description.
     list: CachePadded<Mutex<List>>,
     has_leaked: AtomicBool,
 }

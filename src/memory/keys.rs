@@ -1,4 +1,4 @@
-//! Keys, which belong to a pair of segment and NIC. Cold threads write them, and drivers read them
+//! Keys, which belong to a pair of segment and NIC. Cold threads write them, and workers read them
 //! with no lock.
 //!
 //! A NIC addresses memory by its pointer, whatever the key. So a key that is read just as it is

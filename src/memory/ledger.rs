@@ -1,8 +1,8 @@
 //! The grants made to one peer.
 //!
 //! A grant is *live*, then *revoking* from the moment anyone revokes it, then *quiet* once the
-//! peer's home driver has shown that no byte of it can land. Only then is its memory let go.
-//! Callers and the control thread use the book under its lock. Drivers never do.
+//! peer's home worker has shown that no byte of it can land. Only then is its memory let go.
+//! Callers and the control thread use the book under its lock. Workers never do.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -28,7 +28,7 @@ pub(crate) struct Ledger {
     urgent: Words,
     /// Per index, the last id that became quiet.
     quiet: Words,
-    /// Indices on their way to the driver, and on their way back.
+    /// Indices on their way to the worker, and on their way back.
     revoking: Stack,
     retired: Stack,
     /// A region waits to be released, so the control thread wants to hear of retired grants.
@@ -44,6 +44,8 @@ struct Book {
     limit: usize,
     /// A revocation that a caller at a limit has waited for in vain.
     overdue: Id,
+    /// How many threads are releasing memory that they have collected.
+    releasing: usize,
     closed: bool,
 }
 
@@ -64,6 +66,7 @@ impl Ledger {
                 entries: Vec::new(),
                 limit,
                 overdue: Id::NONE,
+                releasing: 0,
                 closed: false,
             }),
         }
@@ -128,7 +131,7 @@ impl Ledger {
         book.entries.get(id.index())?.as_ref().map(|(_, memory)| Arc::clone(memory))
     }
 
-    /// Starts a revocation. If that was news, the caller wakes the peer's home driver.
+    /// Starts a revocation. If that was news, the caller wakes the peer's home worker.
     #[must_use]
     pub fn revoke(&self, id: Id) -> bool {
         let was_live = self.end(id);
@@ -153,7 +156,7 @@ impl Ledger {
         self.revoke(id)
     }
 
-    /// For the home driver: whether anybody has waited for this revocation.
+    /// For the home worker: whether anybody has waited for this revocation.
     pub fn is_urgent(&self, id: Id) -> bool {
         self.urgent.get(id.index()) >= id.0
     }
@@ -169,20 +172,20 @@ impl Ledger {
         !self.revoking.is_empty()
     }
 
-    /// For the home driver: the revocations that started since it last asked.
+    /// For the home worker: the revocations that started since it last asked.
     #[inline]
     pub fn take_revocations(&self, mut each: impl FnMut(Id)) {
         self.revoking.drain(|index| each(Id(self.revoked.get(index))));
     }
 
-    /// For the home driver: no byte of this grant can land any more.
+    /// For the home worker: no byte of this grant can land any more.
     pub fn retire(&self, id: Id) {
         // In this order, so that whoever sees it quiet can collect it.
         self.retired.push(id.index());
         self.quiet.raise(id.index(), id.0);
     }
 
-    /// For the home driver: whether to tell the control thread of what it has just retired.
+    /// For the home worker: whether to tell the control thread of what it has just retired.
     pub fn is_awaited(&self) -> bool {
         // Relaxed: only a hint.
         self.awaited.load(Ordering::Relaxed)
@@ -223,14 +226,22 @@ impl Ledger {
         if !last_holds.is_empty() {
             // Relaxed: only a hint.
             self.awaited.store(false, Ordering::Relaxed);
+            book.releasing += 1;
+            // Releasing memory may come back to this ledger, so the lock goes first.
+            drop(book);
+            drop(last_holds);
+            lock(&self.book).releasing -= 1;
         }
-        // Releasing memory may come back to this ledger, so the lock goes first.
-        drop(book);
+    }
+
+    /// Whether some thread has collected memory that it has yet to let go of.
+    pub fn is_releasing(&self) -> bool {
+        lock(&self.book).releasing > 0
     }
 
     /// Ends every grant, once every link to the peer is quiet for good.
     ///
-    /// The caller then wakes the home driver, where revocations may be waiting.
+    /// The caller then wakes the home worker, where revocations may be waiting.
     pub fn close(&self) {
         let mut book = lock(&self.book);
         book.closed = true;

@@ -58,7 +58,7 @@ enum List {
 
 /// A plan, with what is known about it as a whole.
 ///
-/// It is aligned away from its reference counts: ports change those while drivers read this.
+/// It is aligned away from its reference counts: ports change those while workers read this.
 #[repr(align(128))]
 pub(crate) struct Shape {
     list: List,

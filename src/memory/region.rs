@@ -22,7 +22,7 @@ pub(crate) type EngineId = u32;
 
 /// The engine's side of a memory: its registrations and its owner, released when this is dropped.
 ///
-/// That happens on whichever caller's thread lets go last, and never on a driver's.
+/// That happens on whichever caller's thread lets go last, and never on a worker's.
 pub(crate) trait Keeper: Any + Send + Sync {
     /// Replaces the memory's registration on a NIC that has been reopened, and so its keys.
     fn register_again(&self, _memory: &Memory, _nic: usize) {}
@@ -30,7 +30,7 @@ pub(crate) trait Keeper: Any + Send + Sync {
 
 /// What a region or a pool is made of. Operations and grants keep it alive.
 ///
-/// It is aligned away from its reference counts: ports change those while drivers read this.
+/// It is aligned away from its reference counts: ports change those while workers read this.
 #[repr(align(128))]
 pub(crate) struct Memory {
     pub engine: EngineId,

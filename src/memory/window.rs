@@ -1,4 +1,4 @@
-//! Windows: ranges of memory that a driver may touch for a peer, looked up by id with no lock.
+//! Windows: ranges of memory that a worker may touch for a peer, looked up by id with no lock.
 
 #![allow(unsafe_code)]
 
@@ -37,7 +37,7 @@ impl Window {
 
     /// # Safety
     ///
-    /// The view's table lives for as long as a driver may touch the memory through this window.
+    /// The view's table lives for as long as a worker may touch the memory through this window.
     pub unsafe fn new(start: View<'_>, len: u64, rights: Rights) -> Self {
         // SAFETY: The caller's promise.
         let start = unsafe { View::from_words(start.to_words(), start.place) };

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::driver::request::Path;
 use crate::error::{Error, Fault, Rejection};
 use crate::memory::Buf;
 use crate::peer::PeerId;
+use crate::shared::Path;
 
 /// The ticket for one operation. It owns nothing: the port does, until the completion is collected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

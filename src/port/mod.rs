@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod completion;
+pub(crate) mod ops;
 mod revocations;
 mod slots;
 mod submit;
@@ -20,18 +21,19 @@ use revocations::Revocation;
 use slots::{Ready, Slots, Stage};
 
 use crate::config::Drive;
-use crate::driver::hub::{Hub, Mailbox};
-use crate::driver::ports::{DriverEnd, MAX_DEPTH, MAX_PORTS, PortShared, SLOT_BYTES, join};
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::memory::region::EngineId;
 use crate::memory::room::check_room;
-use crate::op::Operation;
-use crate::poller::{Pollers, Stepper};
+use crate::op::ports::{MAX_DEPTH, MAX_PORTS, PortShared, SLOT_BYTES, WorkerEnd, join};
+use crate::port::ops::Operation;
+use crate::shared::Waker;
 use crate::sync::biased::Owner;
 use crate::sync::lock;
 use crate::sys::os::fork;
 use crate::sys::os::memory::Mapping;
 use crate::wire::frame::MAX_WHOLE_BYTES;
+use crate::worker::Workers;
+use crate::worker::{Poller, Pollers};
 
 /// One thread's handle for submitting operations and collecting their completions.
 ///
@@ -52,11 +54,11 @@ use crate::wire::frame::MAX_WHOLE_BYTES;
 #[repr(align(128))]
 pub struct Port {
     slots: Slots,
-    /// By driver.
+    /// By worker.
     lanes: Box<[Lane]>,
-    /// Of an inline engine: its driver, and this port's place in it.
-    inline: Option<(Owner<Option<Stepper>>, u16)>,
-    /// Whether the inline driver has been given work since its last pass. A message that it took
+    /// Of an inline engine: its worker, and this port's place in it.
+    inline: Option<(Owner<Option<Poller>>, u16)>,
+    /// Whether the inline worker has been given work since its last pass. A message that it took
     /// is ready to collect at once, but must not be collected before that pass has sent it.
     owes_pass: bool,
     revocations: Vec<Revocation>,
@@ -70,16 +72,16 @@ pub struct Port {
 }
 
 struct Lane {
-    end: DriverEnd,
-    mailbox: Arc<Mailbox>,
+    end: WorkerEnd,
+    waker: Arc<Waker>,
 }
 
 impl Port {
     pub(crate) fn new(pollers: &Arc<Pollers>, depth: usize) -> Result<Self> {
         static PORTS: AtomicU32 = AtomicU32::new(0);
         let refuse = |kind, cause: String| Error::new(kind, "open a port", cause);
-        let hub = &pollers.hub;
-        if hub.fork != fork::generation() {
+        let workers = &pollers.workers;
+        if workers.fork != fork::generation() {
             return Err(Rejection::Forked.into());
         }
         if let Some(cause) = pollers.stop_cause() {
@@ -94,7 +96,7 @@ impl Port {
             return Err(refuse(ErrorKind::InvalidInput, cause));
         }
         let slot_bytes =
-            MAX_WHOLE_BYTES + size_of::<slots::Slot>() + hub.mailboxes.len() * SLOT_BYTES;
+            MAX_WHOLE_BYTES + size_of::<slots::Slot>() + workers.wakers.len() * SLOT_BYTES;
         check_room(depth * slot_bytes, "open a port", "lower its depth")?;
         let copies = Arc::new(Mapping::anonymous(depth * MAX_WHOLE_BYTES)?);
         // Relaxed: it only has to be unique.
@@ -103,39 +105,39 @@ impl Port {
         if ports.len() >= MAX_PORTS {
             return Err(refuse(ErrorKind::Limit, format!("the engine already has {MAX_PORTS}")));
         }
-        let mut stepper = None;
-        if hub.settings.drive == Drive::Inline {
+        let mut poller = None;
+        if workers.settings.drive == Drive::Inline {
             let taken = || refuse(ErrorKind::Limit, "an inline engine has only one".into());
-            stepper =
+            poller =
                 Some(pollers.claim_inline().ok_or_else(|| taken().remedy("use the thread drive"))?);
         }
         ports.push(Arc::downgrade(&shared));
         drop(ports);
-        // A receive from any peer goes to every driver, and may linger at one after it has ended.
-        let entries = if hub.mailboxes.len() > 1 { 2 * depth } else { depth };
+        // A receive from any peer goes to every worker, and may linger at one after it has ended.
+        let entries = if workers.wakers.len() > 1 { 2 * depth } else { depth };
         let mut inline = None;
-        let lane = |(driver, mailbox): (usize, &Arc<Mailbox>)| {
-            let (end, theirs) = join(&shared, depth, if stepper.is_some() { 1 } else { entries });
-            match stepper.take() {
+        let lane = |(worker, waker): (usize, &Arc<Waker>)| {
+            let (end, theirs) = join(&shared, depth, if poller.is_some() { 1 } else { entries });
+            match poller.take() {
                 Some(mut owner) => {
-                    // If the driver has just stopped, the port rejects everything.
-                    let add = |stepper: &mut Stepper| stepper.driver.add_inline_port(theirs);
-                    let place = owner.with(|stepper| stepper.as_mut().map_or(0, add));
+                    // If the worker has just stopped, the port rejects everything.
+                    let add = |poller: &mut Poller| poller.worker.add_inline_port(theirs);
+                    let place = owner.with(|poller| poller.as_mut().map_or(0, add));
                     inline = Some((owner, place));
                 }
-                None => hub.add_port(driver, theirs),
+                None => workers.add_port(worker, theirs),
             }
-            Lane { end, mailbox: Arc::clone(mailbox) }
+            Lane { end, waker: Arc::clone(waker) }
         };
-        let lanes = hub.mailboxes.iter().enumerate().map(lane).collect();
+        let lanes = workers.wakers.iter().enumerate().map(lane).collect();
         Ok(Self {
             slots: Slots::new(shared.id, depth),
             lanes,
             inline,
             owes_pass: false,
             revocations: Vec::new(),
-            engine: hub.id,
-            fork: hub.fork,
+            engine: workers.id,
+            fork: workers.fork,
             copies,
             shared,
             pollers: Arc::clone(pollers),
@@ -289,11 +291,11 @@ impl Port {
         self.owes_pass = self.is_inline();
         let mut cancel = |number: u16, slot: &slots::Slot| {
             self.shared.cancelled.raise(number.into(), slot.serial);
-            // Any driver may have claimed a receive from any peer, but then it has its message.
-            let lane = &mut self.lanes[usize::from(slot.driver)];
+            // Any worker may have claimed a receive from any peer, but then it has its message.
+            let lane = &mut self.lanes[usize::from(slot.worker)];
             lane.end.cancels.raise(number.into());
             lane.end.requests.poke();
-            lane.mailbox.wake();
+            lane.waker.wake();
         };
         if self.slots.at(token.slot()).members == 0 {
             cancel(token.slot(), self.slots.at(token.slot()));
@@ -314,11 +316,11 @@ impl Port {
         self.slots.taken()
     }
 
-    /// Makes one of the engine's drivers panic in its next pass. Not part of the API.
+    /// Makes one of the engine's workers panic in its next pass. Not part of the API.
     #[cfg(feature = "testkit")]
     #[doc(hidden)]
-    pub fn panic_driver(&self, driver: usize) {
-        self.hub().panic_driver(driver);
+    pub fn panic_worker(&self, worker: usize) {
+        self.workers().panic_worker(worker);
     }
 
     #[inline(always)]
@@ -331,8 +333,8 @@ impl Port {
         }
     }
 
-    pub(crate) fn hub(&self) -> &Hub {
-        &self.pollers.hub
+    pub(crate) fn workers(&self) -> &Workers {
+        &self.pollers.workers
     }
 }
 
@@ -341,7 +343,7 @@ impl Drop for Port {
         if self.fork == fork::generation() {
             // One of them may say that its memory must be leaked.
             self.take_completions();
-            self.with_stepper(|stepper, _| stepper.driver.take_over_from_port());
+            self.with_poller(|poller, _| poller.worker.leave_fast_path());
             self.revocations
                 .iter()
                 .for_each(|it| self.slots.end_here(it.slot, Err(Fault::Cancelled)));
@@ -352,16 +354,16 @@ impl Drop for Port {
             return std::mem::forget((slots, self.inline.take(), Arc::clone(&self.pollers)));
         }
         lock(&self.pollers.ports).retain(|port| !Weak::ptr_eq(port, &Arc::downgrade(&self.shared)));
-        // Nothing reads them through this: the lock only lets several drivers share them.
+        // Nothing reads them through this: the lock only lets several workers share them.
         let held = Arc::new((std::sync::Mutex::new(slots), Arc::clone(&self.copies)));
-        for driver in 0..self.lanes.len() {
-            self.hub().remove_port(driver, self.shared.id, Box::new(Arc::clone(&held)));
+        for worker in 0..self.lanes.len() {
+            self.workers().remove_port(worker, self.shared.id, Box::new(Arc::clone(&held)));
         }
         if self.inline.take().is_some() {
-            // The control thread steps the driver from now on.
-            self.hub().notice_alarm.ring();
+            // The control thread steps the worker from now on.
+            self.workers().notice_alarm.ring();
         }
-        if self.hub().stopped.get() == Some(&Fault::Leaked) {
+        if self.workers().stopped.get() == Some(&Fault::Leaked) {
             std::mem::forget(held);
         }
     }

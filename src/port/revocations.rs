@@ -1,13 +1,13 @@
-//! Revocations for which the port has no slot, or no driver. An abort must not fail for that, so
+//! Revocations for which the port has no slot, or no worker. An abort must not fail for that, so
 //! each gets a slot beyond the port's depth, and the port's own thread polls it.
 
 use std::sync::Arc;
 
 use super::{Port, Token};
-use crate::driver::party::Party;
 use crate::error::{Fault, Rejection};
 use crate::memory::id::Id;
-use crate::op::Options;
+use crate::port::ops::Options;
+use crate::shared::PeerState;
 use crate::sys::os::clock;
 
 pub(super) struct Revocation {
@@ -22,11 +22,11 @@ impl Port {
     #[cold]
     pub(crate) fn follow_revocation(
         &mut self,
-        (party, grant): (&Arc<Party>, Id),
+        (state, grant): (&Arc<PeerState>, Id),
         options: Options<'_>,
     ) -> Result<Token, Rejection> {
         let (token, slot) = self.slots.claim_extra(options.tag).ok_or(Rejection::Full)?;
-        slot.hold_revoker(Arc::clone(party));
+        slot.hold_revoker(Arc::clone(state));
         let (deadline_ns, ..) = slot.apply(options);
         self.revocations.push(Revocation { slot: token.slot(), grant, deadline_ns });
         self.owes_pass = self.is_inline();
@@ -38,8 +38,8 @@ impl Port {
         let now_ns = clock::deadline_ns(0);
         self.revocations.retain(|&Revocation { slot, grant, deadline_ns }| {
             let is_cancelled = self.slots.at(slot).extras.is_cancelled;
-            let party = self.slots.at(slot).extras.revoker.as_ref();
-            let result = match party.map_or(Ok(true), |party| party.ledger.is_quiet(grant)) {
+            let state = self.slots.at(slot).extras.revoker.as_ref();
+            let result = match state.map_or(Ok(true), |state| state.ledger.is_quiet(grant)) {
                 Ok(false) if is_cancelled => Err(Fault::Cancelled),
                 Ok(false) if (1..=now_ns).contains(&deadline_ns) => Err(Fault::TimedOut),
                 Ok(false) => return true,

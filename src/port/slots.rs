@@ -1,6 +1,6 @@
 //! A port's slots: what each operation keeps alive, and the completions that wait to be collected.
 //!
-//! Only the port's thread uses them. If the port goes first, its drivers keep them until they have
+//! Only the port's thread uses them. If the port goes first, its workers keep them until they have
 //! ended its operations.
 
 use std::sync::Arc;
@@ -9,17 +9,18 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::{Completion, Token};
-use crate::driver::party::Party;
-use crate::driver::request::Import;
-use crate::driver::request::{Done, Path};
 use crate::error::Fault;
 use crate::gpu::{Event, Latch, Trigger};
 use crate::memory::id::Id;
 use crate::memory::plan::Shape;
 use crate::memory::region::Memory;
 use crate::memory::{Buf, Plan};
-use crate::op::{LocalMemory, Source};
+use crate::op::Done;
+use crate::op::Import;
 use crate::peer::PeerId;
+use crate::port::ops::{LocalMemory, Source};
+use crate::shared::Path;
+use crate::shared::PeerState;
 
 const NONE: u16 = u16::MAX;
 
@@ -41,7 +42,7 @@ pub(super) struct Extras {
     pub trigger: Option<Trigger>,
     pub latch: Option<Latch>,
     /// The peer whose grant is being revoked.
-    pub revoker: Option<Arc<Party>>,
+    pub revoker: Option<Arc<PeerState>>,
     /// Of a revocation that the port polls itself.
     pub is_cancelled: bool,
 }
@@ -54,8 +55,8 @@ pub(crate) struct Slot {
     pub(super) is_receive: bool,
     /// Whether anything below `buf` is held.
     pub(super) holds_more: bool,
-    /// The driver that can cancel it.
-    pub(super) driver: u16,
+    /// The worker that can cancel it.
+    pub(super) worker: u16,
     /// In the list of free slots, of ready ones, or of a scatter and its writes.
     previous: u16,
     next: u16,
@@ -103,11 +104,11 @@ impl Slot {
         (self.shape, self.holds_more) = (plan.map(|plan| Arc::clone(&plan.0)), true);
     }
 
-    pub fn hold_revoker(&mut self, party: Arc<Party>) {
-        (self.extras.revoker, self.holds_more) = (Some(party), true);
+    pub fn hold_revoker(&mut self, state: Arc<PeerState>) {
+        (self.extras.revoker, self.holds_more) = (Some(state), true);
     }
 
-    /// Whether a driver has it.
+    /// Whether a worker has it.
     pub(super) fn is_dispatched(&self) -> bool {
         self.stage == Stage::InFlight && self.members == 0
     }
@@ -116,8 +117,8 @@ impl Slot {
     #[inline(never)]
     fn let_go(&mut self) {
         let extras = std::mem::take(&mut self.extras);
-        if let Some(party) = extras.revoker {
-            self.peer = party.id;
+        if let Some(state) = extras.revoker {
+            self.peer = state.id;
         }
         if self.fault == Some(Fault::Leaked) {
             std::mem::forget((self.buf.take(), self.memory.take()));
@@ -128,7 +129,7 @@ impl Slot {
 
 pub(super) struct Slots {
     port: u32,
-    /// Those from `depth` up are extra ones, which no driver knows.
+    /// Those from `depth` up are extra ones, which no worker knows.
     slots: Vec<Slot>,
     depth: usize,
     free_extras: Vec<u16>,
@@ -147,7 +148,7 @@ impl Slots {
             stage: Stage::Free,
             is_receive: false,
             holds_more: false,
-            driver: 0,
+            worker: 0,
             previous: NONE,
             next: number + 1,
             group: NONE,
@@ -224,7 +225,7 @@ impl Slots {
         Some((Token { port: self.port, serial: slot.begin(tag) }, slot))
     }
 
-    /// Takes a free slot for a message that an inline driver has taken at its submission.
+    /// Takes a free slot for a message that an inline worker has taken at its submission.
     #[inline(always)]
     pub fn claim_sent(&mut self, tag: u64, peer: Id, len: u64) -> Token {
         let number = self.first_free;
@@ -329,7 +330,7 @@ impl Slots {
         self.push_ready(done.slot);
     }
 
-    /// Ends an operation that no driver will.
+    /// Ends an operation that no worker will.
     #[cold]
     pub fn end_here(&mut self, slot: u16, result: Result<(), Fault>) {
         self.at(slot).extras.latch.iter().for_each(|latch| latch.release(result));

@@ -1,20 +1,21 @@
-//! How an operation that has been checked gets a slot and reaches its driver.
+//! How an operation that has been checked gets a slot and reaches its worker.
 
 use std::sync::atomic::Ordering;
 
 use super::slots::{Extras, Slot};
 use super::{Port, Token};
-use crate::driver::hub::nanoseconds;
-use crate::driver::request::{Alias, Extent, Gate, Intake, Request, Sent, Work};
 use crate::error::Rejection;
 use crate::gpu::Latch;
 use crate::memory::Place;
 use crate::memory::id::Id;
 use crate::memory::region::EngineId;
 use crate::memory::window::Spot;
-use crate::op::{After, LocalMemory, Options};
+use crate::op::{Alias, Extent, Gate, Intake, Request, Work};
+use crate::port::ops::{After, LocalMemory, Options};
+use crate::shared::nanoseconds;
 use crate::sys::os::{clock, fork};
 use crate::wire::frame::MAX_WHOLE_BYTES;
+use crate::worker::Sent;
 
 impl Port {
     #[inline(always)]
@@ -23,13 +24,13 @@ impl Port {
     }
 
     #[inline(always)]
-    pub(crate) fn has_several_drivers(&self) -> bool {
+    pub(crate) fn has_several_workers(&self) -> bool {
         self.lanes.len() > 1
     }
 
-    /// One of the drivers at which a message waits, or the first.
-    pub(crate) fn driver_with_a_message(&self) -> usize {
-        let has_one = |&at: &usize| self.lanes[at].mailbox.counters.peers_with_messages.get() > 0;
+    /// One of the workers at which a message waits, or the first.
+    pub(crate) fn worker_with_a_message(&self) -> usize {
+        let has_one = |&at: &usize| self.lanes[at].waker.counters.peers_with_messages.get() > 0;
         // They take turns, so that one with a busy peer does not hide the others.
         let first = (self.slots.next_serial() >> 16) as usize;
         (first..first + self.lanes.len()).map(|at| at % self.lanes.len()).find(has_one).unwrap_or(0)
@@ -67,7 +68,7 @@ impl Port {
             Rejection::ForeignHandle
         } else {
             // Relaxed: only a count.
-            self.hub().back_pressure.fetch_add(1, Ordering::Relaxed);
+            self.workers().back_pressure.fetch_add(1, Ordering::Relaxed);
             Rejection::Full
         }
     }
@@ -76,7 +77,7 @@ impl Port {
     #[inline(always)]
     pub(crate) fn check_room_everywhere(&self) -> Result<(), Rejection> {
         let is_crowded = |lane: &super::Lane| lane.end.requests.len() >= self.slots.depth();
-        if self.has_several_drivers() && self.lanes.iter().any(is_crowded) {
+        if self.has_several_workers() && self.lanes.iter().any(is_crowded) {
             return Err(self.why_not(self.engine));
         }
         Ok(())
@@ -110,41 +111,41 @@ impl Port {
         let room =
             self.copies.span().skip(usize::from(slot) * MAX_WHOLE_BYTES).first(MAX_WHOLE_BYTES);
         let to = room.first(bytes.len()).ptr;
-        // SAFETY: The slot's last operation has completed, so no driver reads its room.
+        // SAFETY: The slot's last operation has completed, so no worker reads its room.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Extent { start: Spot { address: to as u64, place: Place::Host }, len: bytes.len() as u64 }
     }
 
     /// For an inline port, after [`check`](Self::check): sends a message here and now if it can.
     #[inline(always)]
-    pub(crate) fn try_send(&mut self, peer: Id, bytes: &[u8], tag: u64) -> Option<Token> {
-        let (owner, place) = self.inline.as_mut()?;
+    pub(crate) fn send_fast(&mut self, peer: Id, bytes: &[u8], tag: u64) -> Option<Token> {
+        let (owner, _) = self.inline.as_mut()?;
         let sent = owner.with(
             #[inline(always)]
-            |stepper| stepper.as_mut()?.driver.try_send(*place, peer, bytes),
+            |poller| poller.as_mut()?.worker.send_fast(peer, bytes),
         );
         self.owes_pass |= sent? == Sent::InNextPass;
         Some(self.slots.claim_sent(tag, peer, bytes.len() as u64))
     }
 
-    /// For an inline port, after [`check`](Self::check): posts a plain receive into host memory as
-    /// an express one if it can.
+    /// For an inline port, after [`check`](Self::check): posts a plain receive into host memory on
+    /// the fast path if it can.
     ///
     /// # Safety
     ///
-    /// If it can, [`claim_express`](Self::claim_express) follows with the memory that `into` is in.
+    /// If it can, [`claim_fast`](Self::claim_fast) follows with the memory that `into` is in.
     #[inline(always)]
-    pub(crate) unsafe fn try_express(&mut self, peer: Id, into: Extent) -> bool {
+    pub(crate) unsafe fn receive_fast(&mut self, peer: Id, into: Extent) -> bool {
         let Some((owner, _)) = &mut self.inline else { return false };
         let serial = self.slots.next_serial();
         owner.with(
             #[inline(always)]
-            |stepper| stepper.as_mut().is_some_and(|it| it.driver.try_express(peer, serial, into)),
+            |poller| poller.as_mut().is_some_and(|it| it.worker.receive_fast(peer, serial, into)),
         )
     }
 
     #[inline(always)]
-    pub(crate) fn claim_express(&mut self, local: LocalMemory<'_>, peer: Id, tag: u64) -> Token {
+    pub(crate) fn claim_fast(&mut self, local: LocalMemory<'_>, peer: Id, tag: u64) -> Token {
         let (token, slot) = self.slots.claim(tag);
         (slot.is_receive, slot.peer) = (true, peer);
         slot.hold(local);
@@ -156,7 +157,7 @@ impl Port {
         self.inline.is_some()
     }
 
-    /// Hands a claimed slot's operation to a driver, for a peer or for `Id::NONE`.
+    /// Hands a claimed slot's operation to a worker, for a peer or for `Id::NONE`.
     ///
     /// # Safety
     ///
@@ -165,14 +166,14 @@ impl Port {
     pub(crate) unsafe fn dispatch(
         &mut self,
         slot: u16,
-        (driver, peer): (usize, Id),
+        (worker, peer): (usize, Id),
         work: Work,
         gate: Gate,
         options: &Options<'_>,
     ) -> Token {
         let token = self.slots.token(slot);
         let held = self.slots.at(slot);
-        (held.driver, held.is_receive) = (driver as u16, matches!(work, Work::Receive(_)));
+        (held.worker, held.is_receive) = (worker as u16, matches!(work, Work::Receive(_)));
         held.peer = peer;
         let (mut deadline_ns, mut gate, mut latch) = (0, gate, None);
         if !options.are_plain() {
@@ -185,23 +186,23 @@ impl Port {
         if let Some(&(_, place)) = self.inline.as_ref() {
             self.owes_pass = true;
             let now_ns = clock::precise_ns();
-            self.with_stepper(|stepper, _| stepper.driver.submit(place, request, now_ns));
+            self.with_poller(|poller, _| poller.worker.submit(place, request, now_ns));
             return token;
         }
         if matches!(work, Work::Receive(Intake { contested: true, .. })) {
             self.offer_to_others(&request);
         }
-        self.lanes[driver].send(request);
+        self.lanes[worker].send(request);
         token
     }
 
-    /// Sends a receive from any peer to all drivers but the first, which alone minds its deadline and
+    /// Sends a receive from any peer to all workers but the first, which alone minds its deadline and
     /// its gate.
     fn offer_to_others(&mut self, request: &Request) {
         let is_gated = request.gate.is_callers();
         self.shared.enter(request.serial, is_gated);
         for lane in &mut self.lanes[1..] {
-            // SAFETY: The slot holds the latch, and only the driver that claims the receive uses it.
+            // SAFETY: The slot holds the latch, and only the worker that claims the receive uses it.
             let latch = request.latch.as_deref().map(|latch| unsafe { Alias::new(latch) });
             let gate = if is_gated { Gate::Offered } else { Gate::Open };
             lane.send(Request { deadline_ns: 0, gate, latch, ..*request });
@@ -212,10 +213,10 @@ impl Port {
 impl super::Lane {
     #[inline(always)]
     fn send(&mut self, request: Request) {
-        // The channel has room for every slot, so this fails only once the driver has gone. The
+        // The channel has room for every slot, so this fails only once the worker has gone. The
         // port then ends the operation itself.
         self.end.requests.send_at_once(request).ok();
-        self.mailbox.wake();
+        self.waker.wake();
     }
 }
 

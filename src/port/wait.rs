@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::Port;
 use super::slots::Slots;
-use crate::driver::hub::nanoseconds;
-use crate::driver::request::{Done, Glanced};
 use crate::error::Fault;
-use crate::poller::{Pollers, Stepper};
+use crate::op::Done;
+use crate::shared::nanoseconds;
 use crate::sys::os::{clock, futex};
+use crate::worker::Awaited;
+use crate::worker::{Poller, Pollers};
 
 /// A wait looks at the clock once in this many turns, so that a short one never does.
 const TURNS_PER_LOOK: u32 = 8;
@@ -27,19 +28,19 @@ const SLEEP_NS: u64 = 100_000;
 /// How long it sleeps at a time while it polls revocations itself.
 const REVOCATION_NAP: Duration = Duration::from_micros(100);
 
-/// The box keeps a driver off the hot path's stack.
+/// The box keeps a worker off the hot path's stack.
 #[cold]
-fn take_boxed(inline: &mut Option<Stepper>) -> Option<Box<Stepper>> {
+fn take_boxed(inline: &mut Option<Poller>) -> Option<Box<Poller>> {
     inline.take().map(Box::new)
 }
 
 impl Port {
-    /// Steps an inline driver once, and takes in the completions that have been handed over.
-    /// Says whether the driver did anything.
+    /// Steps an inline worker once, and takes in the completions that have been handed over.
+    /// Says whether the worker did anything.
     #[inline(never)]
     pub(super) fn advance(&mut self) -> bool {
         let has_worked =
-            self.with_stepper(|stepper, _| stepper.inline_pass()).is_some_and(|work| work > 0);
+            self.with_poller(|poller, _| poller.inline_pass()).is_some_and(|work| work > 0);
         self.owes_pass = false;
         self.take_completions();
         if !self.revocations.is_empty() {
@@ -51,34 +52,34 @@ impl Port {
         has_worked
     }
 
-    /// Runs an inline driver. If it panics, the engine stops and the caller lives on.
+    /// Runs an inline worker. If it panics, the engine stops and the caller lives on.
     #[inline(always)]
-    pub(super) fn with_stepper<R>(
+    pub(super) fn with_poller<R>(
         &mut self,
-        run: impl FnOnce(&mut Stepper, &Pollers) -> R,
+        run: impl FnOnce(&mut Poller, &Pollers) -> R,
     ) -> Option<R> {
         let (owner, _) = self.inline.as_mut()?;
         let mut panicked = None;
         let outcome = owner.with(
             #[inline(always)]
             |inline| {
-                let stepper = inline.as_mut()?;
-                let outcome = catch_unwind(AssertUnwindSafe(|| run(stepper, &self.pollers))).ok();
+                let poller = inline.as_mut()?;
+                let outcome = catch_unwind(AssertUnwindSafe(|| run(poller, &self.pollers))).ok();
                 if outcome.is_none() {
                     panicked = take_boxed(inline);
                 }
                 outcome
             },
         );
-        if let Some(stepper) = panicked {
-            self.retire_inline(stepper, true);
+        if let Some(poller) = panicked {
+            self.retire_inline(poller, true);
         }
         outcome
     }
 
     #[cold]
-    fn retire_inline(&self, stepper: Box<Stepper>, has_panicked: bool) {
-        self.pollers.retire(*stepper, has_panicked);
+    fn retire_inline(&self, poller: Box<Poller>, has_panicked: bool) {
+        self.pollers.retire(*poller, has_panicked);
     }
 
     #[inline(never)]
@@ -86,10 +87,10 @@ impl Port {
         for lane in &mut self.lanes {
             while let Some(done) = lane.end.completions.take() {
                 match &mut self.inline {
-                    Some((owner, _)) if done.slot == Done::RUN => owner.with(|stepper| {
-                        // If the driver has stopped, these receives fail with the rest.
-                        let Some(stepper) = stepper else { return };
-                        let entries = stepper.driver.express_receives();
+                    Some((owner, _)) if done.slot == Done::RUN => owner.with(|poller| {
+                        // If the worker has stopped, these receives fail with the rest.
+                        let Some(poller) = poller else { return };
+                        let entries = poller.worker.fast_receives();
                         let (first, end) = ((done.value >> 32) as usize, done.value as u32);
                         for count in first..first + end.wrapping_sub(first as u32) as usize {
                             let entry = entries[count & (entries.len() - 1)];
@@ -102,13 +103,13 @@ impl Port {
         }
     }
 
-    /// Once every driver has stopped, ends the operations that none of them came to see.
+    /// Once every worker has stopped, ends the operations that none of them came to see.
     #[cold]
     fn wind_down(&mut self) {
-        if let Some(stepper) = self.inline.as_mut().and_then(|(owner, _)| owner.with(take_boxed)) {
-            self.retire_inline(stepper, false);
+        if let Some(poller) = self.inline.as_mut().and_then(|(owner, _)| owner.with(take_boxed)) {
+            self.retire_inline(poller, false);
         }
-        let Some(&fault) = self.hub().stopped.get() else { return };
+        let Some(&fault) = self.workers().stopped.get() else { return };
         self.take_completions();
         for slot in 0..self.slots.depth() as u16 {
             let held = self.slots.at(slot);
@@ -129,7 +130,7 @@ impl Port {
     ) -> bool {
         if !self.owes_pass
             && (has_ended(&self.slots)
-                || !timeout.is_zero() && self.glance() && has_ended(&self.slots))
+                || !timeout.is_zero() && self.watch() && has_ended(&self.slots))
         {
             return true;
         }
@@ -138,19 +139,19 @@ impl Port {
 
     /// Watches for a moment with no pass, and says whether anything came.
     #[inline(never)]
-    fn glance(&mut self) -> bool {
+    fn watch(&mut self) -> bool {
         if !self.is_inline() {
             return self.watch_pollers();
         }
-        match self.with_stepper(
+        match self.with_poller(
             #[inline(always)]
-            |stepper, _| stepper.glance(),
+            |poller, _| poller.await_message(),
         ) {
-            Some(Glanced::Message { slot, len, peer }) => {
+            Some(Awaited::Message { slot, len, peer }) => {
                 self.slots.end_plainly(slot, peer, len.into())
             }
-            Some(Glanced::Slots) => self.take_completions(),
-            Some(Glanced::Nothing) | None => return false,
+            Some(Awaited::Several) => self.take_completions(),
+            Some(Awaited::Nothing) | None => return false,
         }
         true
     }
@@ -183,7 +184,7 @@ impl Port {
                     return true;
                 }
                 has_worked |= is_busy;
-                if !is_busy && turns > 1 && self.glance() {
+                if !is_busy && turns > 1 && self.watch() {
                     if has_ended(&self.slots) {
                         return true;
                     }
@@ -209,12 +210,12 @@ impl Port {
         has_ended: &mut impl FnMut(&Slots) -> bool,
     ) -> u32 {
         let left = if self.revocations.is_empty() { left } else { left.min(REVOCATION_NAP) };
-        let idle = |stepper: &mut Stepper, pollers: &Pollers| {
-            if !stepper.driver.must_be_stepped() {
-                stepper.idle(Some(left), || pollers.is_stopping());
+        let idle = |poller: &mut Poller, pollers: &Pollers| {
+            if !poller.is_visited() {
+                poller.idle(Some(left), || pollers.is_stopping());
             }
         };
-        if self.with_stepper(idle).is_some() {
+        if self.with_poller(idle).is_some() {
             return TURNS_PER_LOOK;
         }
         match waited_ns {

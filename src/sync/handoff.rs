@@ -1,4 +1,4 @@
-//! The completion hand-off: a ring from one driver to one port.
+//! The completion hand-off: a ring from one worker to one port.
 //!
 //! An entry and its stamp share a cache line, and the two ends share no index, so a completion
 //! costs one transfer of one line. The ring needs no check for room, because submitting reserves it.

@@ -39,7 +39,7 @@ fn loom_completions_arrive_whole_and_entries_are_reused_safely() {
     holds_and_needs(&sites, || {
         let (mut submit, mut requests) = counted::channel::<u64>(1);
         let (mut giver, mut taker) = handoff::ring::<u64>(1);
-        let driver = thread::spawn(move || {
+        let worker = thread::spawn(move || {
             for _ in 0..2 {
                 while requests.look().is_none() {
                     thread::yield_now();
@@ -60,7 +60,7 @@ fn loom_completions_arrive_whole_and_entries_are_reused_safely() {
             };
             assert_eq!(completion, request * 10);
         }
-        driver.join().unwrap();
+        worker.join().unwrap();
     });
 }
 

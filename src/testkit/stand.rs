@@ -1,12 +1,9 @@
-//! An engine with one peer, no thread and no clock. One test's thread owns it and steps its drivers.
+//! An engine with one peer, no thread and no clock. One test's thread owns it and steps its pollers.
 
 use std::sync::Arc;
 
 use super::arena::{ARENA_BYTES, Arena};
-use crate::config::{Settings, Transport};
-use crate::driver::Driver;
-use crate::driver::hub::Hub;
-use crate::driver::party::{Introduction, Party, Terms};
+use crate::config::{Idle, Settings, Transport};
 use crate::memory::id::Ids;
 use crate::memory::keys::Keys;
 use crate::memory::recall::PeerRecalls;
@@ -15,10 +12,13 @@ use crate::memory::segments::Segments;
 use crate::memory::window::Spot;
 use crate::memory::{Place, Region};
 use crate::peer::{Closer, Peer};
-use crate::poller::Pollers;
 use crate::port::Port;
+use crate::shared::{Introduction, PeerState, Terms};
 use crate::sync::lock;
 use crate::transport::verbs::{Registration, Source, VerbsNic};
+use crate::worker::Poller;
+use crate::worker::Pollers;
+use crate::worker::Workers;
 
 /// The one GPU of a stand.
 pub(super) const GPU: Place = Place::Gpu(0);
@@ -36,18 +36,18 @@ pub(super) struct Design {
     pub peer_terms: Terms,
     pub transport: Transport,
     pub nics: Vec<Arc<VerbsNic>>,
-    pub drivers: usize,
+    pub pollers: usize,
     pub home: usize,
-    pub may_sleep: bool,
+    pub idle: Idle,
 }
 
 pub(super) struct Stand {
-    pub hub: Arc<Hub>,
-    pub drivers: Vec<Driver>,
-    pub party: Arc<Party>,
+    pub workers: Arc<Workers>,
+    pub pollers: Vec<Poller>,
+    pub state: Arc<PeerState>,
     pub peer: Peer,
     pub nics: Vec<Arc<VerbsNic>>,
-    pollers: Arc<Pollers>,
+    threads: Arc<Pollers>,
     region_ids: Ids,
 }
 
@@ -62,14 +62,15 @@ impl Keeper for Kept {}
 struct Unclosable;
 
 impl Closer for Unclosable {
-    fn close(&self, _: &Party) {}
+    fn close(&self, _: &PeerState) {}
 }
 
 impl Stand {
     pub fn new(design: Design) -> Self {
-        let Design { side, settings, peer_terms, transport, nics, drivers, home, may_sleep } =
-            design;
-        let (hub, drivers) = Hub::new(settings, nics.len(), &vec![may_sleep; drivers]).unwrap();
+        let Design { side, settings, peer_terms, transport, nics, pollers, home, idle } = design;
+        let (may_sleep, spin) = (vec![idle == Idle::Sleep; pollers], settings.spin);
+        let (workers, made) = Workers::new(settings, nics.len(), &may_sleep).unwrap();
+        let pollers = made.into_iter().map(|worker| Poller::new(worker, idle, spin)).collect();
         let introduction = Introduction {
             id: Ids::new(1).take().unwrap(),
             home,
@@ -79,28 +80,28 @@ impl Stand {
             terms: peer_terms,
             name: format!("side {}", 1 - side),
         };
-        let party = Arc::new(Party::new(&hub, introduction));
-        hub.add_peer(&party).unwrap();
+        let state = Arc::new(PeerState::new(&workers.shared, introduction));
+        workers.add_peer(&state).unwrap();
         Self {
-            peer: Peer::new(Arc::clone(&party), Arc::clone(&hub), Arc::new(Unclosable)),
-            pollers: Pollers::new(Arc::clone(&hub)),
-            region_ids: Ids::new(hub.settings.max_regions),
-            hub,
-            drivers,
-            party,
+            peer: Peer::new(Arc::clone(&state), Arc::clone(&workers), Arc::new(Unclosable)),
+            threads: Pollers::new(Arc::clone(&workers)),
+            region_ids: Ids::new(workers.settings.max_regions),
+            workers,
+            pollers,
+            state,
             nics,
         }
     }
 
     /// On shm: maps the table with which `lender` recalls its memory.
     pub fn borrow_from(&self, lender: &Self) {
-        let fd = lock(&lender.party.recalls_fd).take().unwrap();
-        let table = PeerRecalls::map(fd, lender.hub.settings.max_grants).unwrap();
-        self.party.peer_recalls.set(Arc::new(table)).unwrap();
+        let fd = lock(&lender.state.recalls_fd).take().unwrap();
+        let table = PeerRecalls::map(fd, lender.workers.settings.max_grants).unwrap();
+        self.state.peer_recalls.set(Arc::new(table)).unwrap();
     }
 
     pub fn port(&self, depth: usize) -> Port {
-        Port::new(&self.pollers, depth).unwrap()
+        Port::new(&self.threads, depth).unwrap()
     }
 
     /// All of an arena as one region. With `is_direct`, NICs reach it and a peer may borrow it.
@@ -134,8 +135,8 @@ impl Stand {
             registrations.extend(made);
         }
         Arc::new(Memory {
-            engine: self.hub.id,
-            fork: self.hub.fork,
+            engine: self.workers.id,
+            fork: self.workers.fork,
             id: self.region_ids.take().unwrap(),
             start: Spot { address: ranges[0].0, place },
             segments: Segments::new(&ranges).filter(|_| ranges.len() > 1),
@@ -153,8 +154,8 @@ impl Stand {
 
 impl Drop for Stand {
     fn drop(&mut self) {
-        // Queued commands and notices hold the hub's own mailboxes.
-        self.drivers.clear();
-        self.hub.discard();
+        // Queued commands and notices hold the engine's own wakers.
+        self.pollers.clear();
+        self.workers.discard();
     }
 }

@@ -1,4 +1,4 @@
-//! The first failure of a software link. The link's driver owns it.
+//! The first failure of a software link. The link's worker owns it.
 
 use crate::error::Fault;
 

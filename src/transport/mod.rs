@@ -1,10 +1,11 @@
 //! Moving pieces. A transport knows nothing of operations, grants or messages.
 //!
-//! A [`Link`] is made on a cold thread, stepped by one driver, and dropped on a cold thread again.
+//! A [`Link`] is made on a cold thread, stepped by one worker, and dropped on a cold thread again.
 //! No method of it blocks, takes a lock or allocates.
 
 #![allow(unsafe_code)]
 
+mod caps;
 #[cfg(all(test, not(spinlane_loom)))]
 mod contract;
 mod health;
@@ -15,6 +16,7 @@ pub(crate) mod verbs;
 use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
+pub(crate) use caps::{Caps, Direction};
 
 use crate::error::Fault;
 use crate::memory::batch::Batch;
@@ -156,13 +158,6 @@ pub(crate) trait Link: Send {
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
         None
     }
-}
-
-/// Which way the bytes of a transfer go, seen from its initiator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Write,
-    Read,
 }
 
 /// Reads and writes that the NIC does with no help from the peer.

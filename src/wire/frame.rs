@@ -4,7 +4,7 @@
 
 use arrayvec::ArrayVec;
 
-use super::parcel::Refusal;
+use super::bulk::Refusal;
 use crate::memory::id::Id;
 
 /// A message of at most this many bytes is one frame. A longer one is cut into chunks.
@@ -46,11 +46,11 @@ pub(crate) enum Frame {
     /// The sender has revoked this grant of its own, and every earlier one with the same index.
     Revoke(Id),
     /// Asks for `Confirm` of this number, once nothing revoked so far can land.
-    Mark(u64),
+    Drain(u64),
     Confirm(u64),
     /// This rail may carry transfers: every revocation that precedes it has been sent.
     Open(u32),
-    /// Starts a new carrier, alone in its slot: the sender has taken this many slots in all.
+    /// Starts a new primary, alone in its slot: the sender has taken this many slots in all.
     Resume(u64),
 }
 
@@ -73,7 +73,7 @@ impl Frame {
             Self::Atomic(update) => (7, update.expected.is_some().into()),
             Self::Answer(answer) => (8, answer.err().map_or(0, |refusal| refusal as u64)),
             Self::Revoke(_) => (9, 0),
-            Self::Mark(number) => (10, number),
+            Self::Drain(number) => (10, number),
             Self::Confirm(number) => (11, number),
             Self::Open(rail) => (12, rail.into()),
             Self::Resume(slots) => (13, slots),
@@ -119,7 +119,7 @@ impl Frame {
             8 if value == 0 => Self::Answer(Ok(next()?)),
             8 => next().and(Refusal::decode(value)).map(|refusal| Self::Answer(Err(refusal)))?,
             9 => Self::Revoke(Id(next()?)),
-            10 => Self::Mark(value),
+            10 => Self::Drain(value),
             11 => Self::Confirm(value),
             12 => Self::Open(value.try_into().ok()?),
             13 => Self::Resume(value),

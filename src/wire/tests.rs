@@ -1,12 +1,12 @@
-//! Properties of frames, parcels and descriptors.
+//! Properties of frames, slots and descriptors.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
 use zerocopy::IntoBytes;
 
+use super::bulk::{Head, Job, Kind, Refusal};
 use super::descriptor::Descriptor;
 use super::frame::{Frame, MAX_FRAME_BYTES, MAX_WHOLE_BYTES, Update, WORD_BYTES, framed_bytes};
-use super::parcel::{Head, Job, Kind, Refusal};
 use crate::error::ErrorKind;
 use crate::memory::Rights;
 use crate::memory::batch::Grid;
@@ -89,7 +89,7 @@ fn frames() -> impl Strategy<Value = Frame> {
         (0..8u64, any::<u64>())
             .prop_map(|(code, word)| Frame::Answer(Refusal::decode(code).map_or(Ok(word), Err))),
         id().prop_map(Frame::Revoke),
-        count().prop_map(Frame::Mark),
+        count().prop_map(Frame::Drain),
         count().prop_map(Frame::Confirm),
         any::<u32>().prop_map(Frame::Open),
         count().prop_map(Frame::Resume),

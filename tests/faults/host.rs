@@ -245,7 +245,7 @@ pub fn a_panic_in_a_poller_fails_its_tokens_and_spares_the_host(setup: Setup) {
         |side| {
             let (target, load) = (Target::start(side), Load::without_receive(side));
             side.barrier();
-            side.port.panic_driver(side.engine.metrics().pollers.len() - 1);
+            side.port.panic_worker(side.engine.metrics().pollers.len() - 1);
             load.assert_fails(side, Fault::Panicked);
             write_canary(&target.region);
             assert_eq!(await_loss(side), Fault::Panicked);

@@ -71,7 +71,7 @@ fn all_to_all(side: &mut Side, addresses: &[SocketAddr], rounds: u32) {
 
 fn eight_processes_all_to_all_verify_every_byte(setup: Setup) {
     let rounds = count(&setup, [5, 1, 50]);
-    // An idle driver sleeps at once, so that eight of them share few cores.
+    // An idle worker sleeps at once, so that eight of them share few cores.
     let setup = setup.set("idle", "sleep").set("spin", "0").set("grace", "40s");
     pair(
         &setup,
@@ -103,7 +103,7 @@ fn idle_peers_wake_when_they_are_spoken_to(setup: Setup) {
         |side| {
             let crowd = accept_crowd(side, size);
             exchange(side);
-            // Long enough for the driver to park their links.
+            // Long enough for the worker to park their links.
             side.pause(3 * A_WHILE);
             side.barrier();
             let (pool, mut heard) = (side.pool(1, 4), HashMap::new());

@@ -181,16 +181,16 @@ fn a_timeout_or_a_cancel_ends_only_the_wait() {
 #[test]
 fn a_ledger_is_closed_even_if_the_control_thread_never_hears_of_its_peer() {
     let engine = start(builder());
-    let settings = engine.desk.hub.settings.clone();
-    let (hub, mut drivers) = crate::driver::hub::Hub::new(settings, 0, &[false]).unwrap();
-    let introduction = engine.myself().unwrap().party.introduction();
-    let party = Arc::new(Party::new(&hub, introduction));
-    hub.add_peer(&party).unwrap();
-    hub.lose_peer(&party, Fault::PeerClosed);
-    (0..10).for_each(|pass| _ = drivers[0].step(pass));
-    drivers.remove(0).conclude(Fault::Shutdown);
-    hub.discard();
-    assert!(party.ledger.is_closed());
+    let settings = engine.desk.workers.settings.clone();
+    let (workers, mut made) = crate::worker::Workers::new(settings, 0, &[false]).unwrap();
+    let introduction = engine.myself().unwrap().state.introduction();
+    let state = Arc::new(PeerState::new(&workers.shared, introduction));
+    workers.add_peer(&state).unwrap();
+    workers.lose_peer(&state, Fault::PeerClosed);
+    (0..10).for_each(|pass| _ = made[0].step(pass));
+    made.remove(0).conclude(Fault::Shutdown);
+    workers.discard();
+    assert!(state.ledger.is_closed());
 }
 
 #[test]
@@ -201,7 +201,7 @@ fn closing_a_region_leaves_the_grants_of_others() {
     let grant = |region| peer.grant(region, Rights::WRITE).unwrap();
     // Far more than a peer can have at once, and the one that is kept is the oldest.
     let (kept, other) = (grant(&closed), grant(&open));
-    (0..2 * engine.desk.hub.settings.max_grants).for_each(|round| match round % 64 {
+    (0..2 * engine.desk.workers.settings.max_grants).for_each(|round| match round % 64 {
         0 => grant(&closed).revoke(LONG).unwrap(),
         _ => drop(grant(&closed)),
     });

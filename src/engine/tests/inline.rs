@@ -171,7 +171,7 @@ fn messages_keep_their_order_however_they_are_sent_and_received() {
 }
 
 #[test]
-fn messages_keep_their_order_across_carriers() {
+fn messages_keep_their_order_across_primaries() {
     for seed in 0..4 {
         let fabric = Fabric::new(&["a", "b"].map(|name| (name, FakeSpec::default())));
         let engine =
@@ -183,7 +183,7 @@ fn messages_keep_their_order_across_carriers() {
 }
 
 #[test]
-fn a_new_carrier_takes_up_a_slot_that_was_read_in_part() {
+fn a_new_primary_takes_up_a_slot_that_was_read_in_part() {
     let fabric = Fabric::new(&["a", "b"].map(|name| (name, FakeSpec::default())));
     let engine = |builder, nic| fabric.start(inline(builder).transport(Transport::Verbs), &[nic]);
     let (server, client) = (engine(listening(), "b"), engine(builder(), "a"));

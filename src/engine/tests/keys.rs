@@ -33,7 +33,7 @@ impl Two {
         let engines = [start(builder(), &["a0", "a1"]), start(listening(), &["b0", "b1"])];
         let peers = <[Peer; 2]>::from(join(&engines[0], &engines[1]));
         eventually("both rails are up", || {
-            peers.iter().all(|peer| peer.party.counters.rails_up.get() == 2)
+            peers.iter().all(|peer| peer.state.counters.rails_up.get() == 2)
         });
         Self { peers, engines, fabric }
     }
@@ -50,7 +50,7 @@ impl Two {
 
     /// What each of the first engine's NICs has moved.
     fn bytes(&self) -> [u64; 2] {
-        [0, 1].map(|nic| self.engines[0].desk.hub.nics[nic].bytes.get())
+        [0, 1].map(|nic| self.engines[0].desk.workers.nics[nic].bytes.get())
     }
 }
 
@@ -147,7 +147,7 @@ fn fifty_thousand_segments_have_a_key_each_and_one_small_descriptor() {
     assert!(two.bytes().iter().all(|&bytes| bytes > 0));
 
     // The table stays between grants, and goes with its region.
-    let table = Arc::downgrade(&two.peers[0].party.keys.of(ends.regions[1].memory().id));
+    let table = Arc::downgrade(&two.peers[0].state.keys.of(ends.regions[1].memory().id));
     let Ends { regions, .. } = { ends };
     assert!(table.upgrade().is_some_and(|table| table.get(0).is_some()));
     drop(regions);
@@ -166,7 +166,7 @@ fn descriptors_outlive_the_keys_in_them() {
         let old = key();
         two.engines[side].desk.renew_keys(nic, || {});
         assert_ne!(key(), old);
-        let heard = || two.peers.iter().map(|peer| peer.party.keys.renewals()).sum::<u64>();
+        let heard = || two.peers.iter().map(|peer| peer.state.keys.renewals()).sum::<u64>();
         eventually("the peer has heard", || heard() > renewals as u64);
     }
     all.iter_mut().for_each(|ends| assert_eq!(ends.round_trip(), [Path::Rdma; 2]));

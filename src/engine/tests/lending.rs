@@ -3,7 +3,7 @@
 use super::*;
 
 fn is_mapped(borrower: &Peer, region: Id) -> bool {
-    borrower.party.borrowed.get(region).is_some_and(|window| window.rights == Rights::READ)
+    borrower.state.borrowed.get(region).is_some_and(|window| window.rights == Rights::READ)
 }
 
 #[test]

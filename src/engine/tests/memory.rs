@@ -196,7 +196,7 @@ fn gpu_memory_goes_by_dma_buf_then_by_peermem_and_each_refusal_is_kept() {
     let range = pages.range().0..pages.range().0 + 8192;
     fabric.fake.declare_gpu(range.clone());
     let fd = fabric.fake.export_dma_buf(range.clone()).unwrap();
-    let no_export = Error::new(ErrorKind::Unsupported, "export it", "the driver is too old");
+    let no_export = Error::new(ErrorKind::Unsupported, "export it", "the worker is too old");
     let register = |nics: std::ops::Range<usize>, dma_buf| {
         // SAFETY: The pages outlive the registrations, which end here.
         let one = |nic| unsafe { directly(nic, (range.start + 100, 5000), dma_buf, Role::Region) };

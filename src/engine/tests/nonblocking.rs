@@ -114,7 +114,7 @@ fn the_notifier_announces_every_kind_of_news_and_is_otherwise_silent() {
 
 #[test]
 fn a_receive_that_does_not_wait_takes_every_message_that_is_there_and_no_other() {
-    // With a poller of its own for TCP, a receive from any peer has two drivers to choose from.
+    // With a poller of its own for TCP, a receive from any peer has two workers to choose from.
     let apart = || {
         listening()
             .nic(Nic::select("shm").unwrap())
@@ -169,12 +169,12 @@ fn a_completion_names_its_peer_after_that_is_lost_and_forgotten() {
     let token = port.submit(Receive::new(&region)).unwrap();
     let ours = client.connect(address(&server), LONG).unwrap();
     let peer = server.accept(LONG).unwrap();
-    let (name, transport, party) =
-        (peer.name().to_owned(), peer.transport(), Arc::downgrade(&peer.party));
+    let (name, transport, state) =
+        (peer.name().to_owned(), peer.transport(), Arc::downgrade(&peer.state));
     drop(peer);
     run(&mut client.port(1).unwrap(), Message::bytes(&ours, b"last")).unwrap();
     client.shutdown();
-    eventually("nothing is left of it", || party.strong_count() == 0);
+    eventually("nothing is left of it", || state.strong_count() == 0);
     let id = port.finish(token).unwrap().peer.unwrap();
     let peer = server.known_peer(id).unwrap();
     assert!(server.peer(id).is_none());

@@ -222,9 +222,10 @@ fn nothing_is_kept_of_a_lost_peer_or_a_dropped_engine() {
         let (client, server) = (start(builder().transport(transport)), start(listening()));
         let (ours, theirs) = join(&client, &server);
         exchange((&client, &ours), (&server, &theirs)).unwrap();
-        let (party, hub) = (Arc::downgrade(&theirs.party), Arc::downgrade(&client.desk.hub));
+        let (state, workers) =
+            (Arc::downgrade(&theirs.state), Arc::downgrade(&client.desk.workers));
         drop((ours, theirs, client));
-        eventually("both are freed", || party.strong_count() + hub.strong_count() == 0);
+        eventually("both are freed", || state.strong_count() + workers.strong_count() == 0);
     }
 }
 

@@ -20,7 +20,7 @@ pub fn crossed() -> Fabric {
 }
 
 pub fn await_rails(peers: [&Peer; 2], count: u64) {
-    let is_so = |peer: &&Peer| peer.party.counters.rails_up.get() == count;
+    let is_so = |peer: &&Peer| peer.state.counters.rails_up.get() == count;
     eventually(&format!("{count} rails are up"), || peers.iter().all(is_so));
 }
 
@@ -34,7 +34,7 @@ pub fn await_link(engine: &Engine, name: &str, is_up: bool) {
     });
 }
 
-/// Takes each of the client's NICs out and back in turn, so that one of them is the carrier's.
+/// Takes each of the client's NICs out and back in turn, so that one of them is the primary's.
 fn survives_flaps(client: &Engine, server: &Engine, nics: [&str; 2], set: impl Fn(&str, bool)) {
     let (ours, theirs) = join(client, server);
     await_rails([&ours, &theirs], 2);
@@ -49,8 +49,8 @@ fn survives_flaps(client: &Engine, server: &Engine, nics: [&str; 2], set: impl F
     nics.iter().for_each(|nic| set(nic, false));
     await_rails([&ours, &theirs], 0);
     nics.iter().for_each(|nic| set(nic, true));
-    // A new carrier may be built beside both.
-    let has_both = |peer: &&Peer| peer.party.counters.rails_up.get() >= 2;
+    // A new primary may be built beside both.
+    let has_both = |peer: &&Peer| peer.state.counters.rails_up.get() >= 2;
     eventually("the rails are back", || [&ours, &theirs].iter().all(has_both));
     exchange((client, &ours), (server, &theirs)).unwrap();
 }

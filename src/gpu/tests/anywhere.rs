@@ -85,6 +85,7 @@ fn the_fake_finishes_late_and_keeps_a_slot_until_then() {
     let staged = stage.span.ptr.cast::<[u8; 3]>();
     // SAFETY: The source and the slot outlive both launches, and this thread does the copying.
     unsafe {
+        staged.write([0; 3]);
         assert_eq!(copier.copy(Batch::Ranges(&pieces), from, to), Ok(1));
         copier.unstage(stage);
         assert_eq!((copier.finished(), staged.read()), (Ok(0), [0; 3]));

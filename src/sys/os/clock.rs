@@ -17,22 +17,22 @@ pub(crate) fn precise_ns() -> u64 {
 
 #[cfg(any(test, feature = "testkit"))]
 thread_local! {
-    /// The time of a simulation on this thread, from which deadlines then count.
+    /// The time of a simulation on this thread, which both clocks then show.
     pub(crate) static VIRTUAL_NS: std::cell::Cell<Option<u64>> = const { std::cell::Cell::new(None) };
 }
 
 /// The time at which a wait that starts now is over.
 #[inline]
 pub(crate) fn deadline_ns(wait_ns: u64) -> u64 {
-    #[cfg(any(test, feature = "testkit"))]
-    if let Some(now_ns) = VIRTUAL_NS.get() {
-        return now_ns + wait_ns;
-    }
     precise_ns() + wait_ns
 }
 
 #[inline]
 fn read_ns(clock: ClockId) -> u64 {
+    #[cfg(any(test, feature = "testkit"))]
+    if let Some(now_ns) = VIRTUAL_NS.get() {
+        return now_ns;
+    }
     let now = clock_gettime(clock);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }

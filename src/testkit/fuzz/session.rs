@@ -1,4 +1,4 @@
-//! Frames and parcels, as arbitrary slots that arrive at a live session and its rail.
+//! Frames and slots, as arbitrary slots that arrive at a live session and its rail.
 //!
 //! The input is a script: slots from the peer, our own operations and revocations, and time.
 //! Whatever it says, nothing panics, nothing outside a grant or an operation's memory is read or
@@ -12,9 +12,7 @@ use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
 
 use super::Input;
-use crate::config::{Settings, Transport};
-use crate::driver::hub::{Notice, RailSpec};
-use crate::driver::party::Terms;
+use crate::config::{Idle, Settings, Transport};
 use crate::error::Fault;
 use crate::gpu::fake::FakeCopier;
 use crate::memory::batch::Grid;
@@ -22,17 +20,20 @@ use crate::memory::id::{Id, MAX_ENTRIES};
 use crate::memory::span::Span;
 use crate::memory::window::{Spot, Window};
 use crate::memory::{Pages, Place, Region, Rights};
-use crate::op::{Atomic, Message, Read, Receive, Revoke, Write};
 use crate::peer::{Grant, Remote};
+use crate::port::ops::{Atomic, Message, Read, Receive, Revoke, Write};
 use crate::port::{Port, Token};
+use crate::rail::RailSpec;
 use crate::reduce::{Element, Reduce};
+use crate::shared::Notice;
+use crate::shared::Terms;
 use crate::sync::lock;
 use crate::testkit::arena::{Arena, GUARD, Lot, POISON, Watched};
 use crate::testkit::stand::{self, Design, GPU, Stand};
 use crate::transport::{Lane, Link, MIN_SLOT_BYTES};
+use crate::wire::bulk::{Head, Job, Kind};
 use crate::wire::descriptor::Descriptor;
 use crate::wire::frame::{Frame, Update};
-use crate::wire::parcel::{Head, Job, Kind};
 
 const GRANT_BYTES: u64 = 200;
 
@@ -156,13 +157,12 @@ impl Script {
         let transport = [Transport::Tcp, Transport::Shm, Transport::Verbs][usize::from(choice) % 3];
         let settings = Settings { inbox_bytes: 4096, ..stand::settings() };
         let peer_terms = Terms { message_slots: 2, ..Terms::of(&settings) };
-        let (nics, drivers, home, may_sleep) = (Vec::new(), 1, 0, false);
-        let design =
-            Design { side: 0, settings, peer_terms, transport, nics, drivers, home, may_sleep };
+        let (nics, pollers, home, idle) = (Vec::new(), 1, 0, Idle::Spin);
+        let design = Design { side: 0, settings, peer_terms, transport, nics, pollers, home, idle };
         let (mut stand, arena) = (Stand::new(design), Arena::new());
         let mut regions = vec![stand.region(&arena, Place::Host, true)];
         if choice >= 192 {
-            stand.hub.add_copier(0, 0, Watched::new(FakeCopier::new(2), &arena, 0));
+            stand.workers.add_copier(0, 0, Watched::new(FakeCopier::new(2), &arena, 0));
             regions.push(stand.region(&arena, GPU, true));
         }
         let filled = |side, place| {
@@ -184,11 +184,11 @@ impl Script {
             let place = region.place();
             let start = Spot { address: arena.address() + filled(1, place).start, place };
             let window = Window { start: start.into(), len: GRANT_BYTES, rights: Rights::READ };
-            stand.party.borrowed.open(first_id(index as u8), window);
-            stand.party.lent.open(region.memory().id, window);
+            stand.state.borrowed.open(first_id(index as u8), window);
+            stand.state.lent.open(region.memory().id, window);
         }
         let descriptor = Descriptor {
-            issuer: stand.party.instances.1,
+            issuer: stand.state.instances.1,
             len: 1 << 16,
             rights: Rights::all(),
             lendable: false,
@@ -207,7 +207,7 @@ impl Script {
             now_ns: 0,
             is_gone: false,
         };
-        script.add_carrier();
+        script.add_primary();
         if transport == Transport::Verbs {
             script.arrive(Lane::Message, Frame::Resume(0).encode().as_bytes());
             script.arrive(Lane::Message, Frame::Open(1).encode().as_bytes());
@@ -215,13 +215,13 @@ impl Script {
         script
     }
 
-    fn add_carrier(&mut self) {
+    fn add_primary(&mut self) {
         self.wire = Arc::default();
         self.rails += 1;
         let vacant = [0, 1].map(|_| vec![0; MIN_SLOT_BYTES / 8]);
         let link = Box::new(Scripted { wire: Arc::clone(&self.wire), vacant });
-        let spec = RailSpec { id: self.rails, link, nics: None, driver: None };
-        self.stand.hub.add_rail(&self.stand.party, spec).unwrap();
+        let spec = RailSpec { id: self.rails, link, nics: None, worker: None };
+        self.stand.workers.add_rail(&self.stand.state, spec).unwrap();
     }
 
     fn arrive(&mut self, lane: Lane, bytes: &[u8]) {
@@ -238,7 +238,7 @@ impl Script {
             0 => self.arrive(Lane::Message, input.bytes()),
             1 => self.arrive(Lane::Bulk, input.bytes()),
             2 | 3 => self.arrive(Lane::Message, &frames(input)),
-            4 | 5 => self.arrive(Lane::Bulk, &parcel(input)),
+            4 | 5 => self.arrive(Lane::Bulk, &slot(input)),
             6..=9 => self.submit(input),
             10 => {
                 let token = self.pending.get(usize::from(input.byte())).map(|&(token, _)| token);
@@ -246,7 +246,7 @@ impl Script {
             }
             11 => lock(&self.wire).is_full ^= true,
             12 => self.now_ns += 1 << (input.byte() % 36),
-            13 => self.stand.hub.rail_drained(&self.stand.party, self.rails),
+            13 => self.stand.workers.rail_drained(&self.stand.state, self.rails),
             _ => self.step(),
         }
     }
@@ -280,8 +280,8 @@ impl Script {
 
     fn step(&mut self) {
         self.now_ns += 1000;
-        self.stand.hub.flush();
-        self.stand.drivers[0].step(self.now_ns);
+        self.stand.workers.flush();
+        self.stand.pollers[0].worker.step(self.now_ns);
         for done in self.port.drain() {
             let place = self.pending.iter().position(|&(token, _)| token == done.token);
             let (_, (lot, is_revocation)) = self.pending.remove(place.expect("it ended twice"));
@@ -290,15 +290,15 @@ impl Script {
                 self.arena.close(lot);
             }
         }
-        while let Ok(notice) = self.stand.hub.notices.try_recv() {
-            let Stand { hub, party, .. } = &self.stand;
+        while let Ok(notice) = self.stand.workers.notices.try_recv() {
+            let Stand { workers, state, .. } = &self.stand;
             match notice {
-                Notice::PeerFailed { cause, .. } => hub.lose_peer(party, cause),
-                Notice::RailDown { rail, .. } if party.lost.get().is_none() => {
-                    hub.rail_drained(party, rail);
-                    self.add_carrier();
+                Notice::PeerFailed { cause, .. } => workers.lose_peer(state, cause),
+                Notice::RailDown { rail, .. } if state.lost.get().is_none() => {
+                    workers.rail_drained(state, rail);
+                    self.add_primary();
                 }
-                Notice::PeerQuiet { .. } => party.ledger.close(),
+                Notice::PeerQuiet { .. } => state.ledger.close(),
                 Notice::PeerGone { .. } => self.is_gone = true,
                 _ => {}
             }
@@ -306,9 +306,9 @@ impl Script {
     }
 
     fn end(mut self) {
-        let Stand { hub, party, .. } = &self.stand;
-        hub.lose_peer(party, Fault::PeerClosed);
-        hub.forget_peer(party);
+        let Stand { workers, state, .. } = &self.stand;
+        workers.lose_peer(state, Fault::PeerClosed);
+        workers.forget_peer(state);
         self.pending.iter().for_each(|&(token, _)| self.port.cancel(token).unwrap());
         let has_ended = (0..10_000).any(|_| {
             self.now_ns += 1_000_000;
@@ -341,7 +341,7 @@ fn frames(input: &mut Input<'_>) -> Vec<u8> {
             }),
             7 => Frame::Answer(Ok(number)),
             8 => Frame::Revoke(first_id(number as u8)),
-            9 => Frame::Mark(number),
+            9 => Frame::Drain(number),
             10 => Frame::Confirm(number),
             11 => Frame::Open(number as u32),
             _ => Frame::Resume(number),
@@ -352,8 +352,8 @@ fn frames(input: &mut Input<'_>) -> Vec<u8> {
     slot
 }
 
-/// A parcel whose parts are in their places.
-fn parcel(input: &mut Input<'_>) -> Vec<u8> {
+/// A slot whose parts are in their places.
+fn slot(input: &mut Input<'_>) -> Vec<u8> {
     use Kind::{Ack, Data, Fence, Get, Pull, Put, Refused};
     let choice = input.byte();
     let kind = [Put, Put, Pull, Get, Fence, Ack, Refused, Data][usize::from(choice % 8)];

@@ -4,10 +4,10 @@
 
 use super::World;
 use super::model::{Kind, NOISE, Op, Outcome};
-use crate::driver::counters::{FAULT_NAMES, fault_index};
 use crate::error::Fault;
 use crate::port::Completion;
 use crate::reduce::Element;
+use crate::shared::counters::{FAULT_NAMES, fault_index};
 use crate::testkit::arena::{GUARD, Lot, is_all};
 use crate::transport::Direction;
 
@@ -15,7 +15,7 @@ impl World {
     /// Takes in what a side's caller can see now.
     pub(super) fn observe(&mut self, side: usize) {
         for number in 0..self.model.signals[1 - side].len() {
-            let count = self.sides[side].stand.hub.signals.get(number);
+            let count = self.sides[side].stand.workers.signals.get(number);
             assert!(count <= 1, "signal {number} was raised twice");
             let signal = &mut self.model.signals[1 - side][number];
             if count == 1 && !std::mem::replace(&mut signal.is_seen, true) {

@@ -1,4 +1,4 @@
-//! The seeded simulation: two engines' drivers, ports and links, on one thread and in virtual time.
+//! The seeded simulation: two engines' workers, ports and links, on one thread and in virtual time.
 //!
 //! A run has random operations and faults, then a calm in which everything must end and new work
 //! must succeed, and then the connection's end, after which everything must have been given back.
@@ -28,9 +28,9 @@ use side::{Life, POOL_BUFS, Side};
 use super::arena::{Arena, Toucher};
 use super::stand::{Design, Stand};
 use crate::config::Transport;
-use crate::driver::marks::{Defect, MARKS, SIMULATING};
-use crate::driver::party::Terms;
 use crate::error::Fault;
+use crate::shared::Terms;
+use crate::shared::defects::{Defect, REACHED, SIMULATING};
 use crate::sys::os::clock::VIRTUAL_NS;
 use crate::sys::verbs::fake::{FakeFabric, Live};
 
@@ -57,7 +57,7 @@ fn simulate_with(seed: u64, is_traced: bool, defect: Option<Defect>) -> Result<T
     let outcome = catch_unwind(|| World::new(seed, is_traced).run());
     SIMULATING.set(None);
     VIRTUAL_NS.set(None);
-    let marks = MARKS.take();
+    let marks = REACHED.take();
     let mut tally = outcome.map_err(|panic| match panic.downcast::<String>() {
         Ok(text) => *text,
         Err(panic) => panic.downcast_ref::<&str>().copied().unwrap_or_default().to_owned(),
@@ -106,9 +106,9 @@ impl World {
                 peer_terms: Terms::of(&settings[1 - side]),
                 transport: scenario.transport,
                 nics: (0..scenario.nics).map(open).collect(),
-                drivers: scenario.drivers[side],
-                home: random.usize(..scenario.drivers[side]),
-                may_sleep: scenario.may_sleep,
+                pollers: scenario.pollers[side],
+                home: random.usize(..scenario.pollers[side]),
+                idle: scenario.idle,
             });
             let mut made = Side::new(stand, side, (&scenario, &arena), &mut random);
             // One seed in four has segments: at both ends, or at one.
@@ -165,12 +165,11 @@ impl World {
                 continue;
             }
             work += self.control(side);
-            for driver in 0..self.sides[side].seats.len() {
+            for worker in 0..self.sides[side].seats.len() {
                 if one_in(&mut self.random, 8) {
                     continue;
                 }
-                let is_drowsy = self.scenario.may_sleep && self.random.bool();
-                let done = self.sides[side].step(driver, self.now_ns, is_drowsy);
+                let done = self.sides[side].step(worker, self.now_ns);
                 if done > 0 {
                     self.observe(side);
                 }
@@ -347,15 +346,15 @@ impl World {
         for side in &self.sides {
             assert!(side.ports.iter().flatten().all(|port| port.in_flight() == 0));
             assert_eq!(side.pool.available(), POOL_BUFS);
-            *self.tally.entry("shut-out").or_default() += side.stand.party.counters.shut_outs.get();
+            *self.tally.entry("shut-out").or_default() += side.stand.state.counters.shut_outs.get();
         }
         self.tally.insert("virtual us", self.now_ns / 1000 - 1_000_000);
-        let parties = self.sides.each_ref().map(|side| Arc::downgrade(&side.stand.party));
+        let states = self.sides.each_ref().map(|side| Arc::downgrade(&side.stand.state));
         drop((self.model, self.sides, self.plane));
         self.arena.check_canaries();
         assert_eq!(self.fabric.take_violations(), []);
         assert_eq!(self.fabric.live(), Live::default());
-        assert!(parties.iter().all(|party| party.strong_count() == 0), "a peer was leaked");
+        assert!(states.iter().all(|state| state.strong_count() == 0), "a peer was leaked");
         self.tally
     }
 }

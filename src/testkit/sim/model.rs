@@ -2,12 +2,12 @@
 
 use std::sync::LazyLock;
 
-use crate::driver::request::Path;
 use crate::error::Fault;
 use crate::memory::batch::Piece;
 use crate::peer::{Grant, Remote};
 use crate::port::Token;
 use crate::reduce::Element;
+use crate::shared::Path;
 use crate::testkit::arena::Lot;
 use crate::transport::Direction;
 

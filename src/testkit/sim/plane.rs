@@ -7,13 +7,14 @@ use super::World;
 use super::scenario::{MS, one_in};
 use super::side::Life;
 use crate::config::Transport;
-use crate::driver::hub::{Notice, RailSpec};
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::memory::keys::RemoteKeys;
 use crate::memory::segments::Segments;
 use crate::memory::window::Window;
 use crate::memory::{Place, Rights};
+use crate::rail::RailSpec;
+use crate::shared::Notice;
 use crate::transport::Link;
 use crate::transport::shm::Offer;
 use crate::transport::verbs::NicEvent;
@@ -48,7 +49,7 @@ pub(super) enum Event {
 pub(super) struct Rail {
     /// Which of the links that the two sides want it is.
     berth: usize,
-    is_carrier: bool,
+    is_primary: bool,
     is_quiet_here: bool,
     is_quiet_there: bool,
 }
@@ -92,15 +93,15 @@ impl World {
         let fds = [1, 0].map(|side| offers[side].fds().map(|fd| fd.try_clone_to_owned().unwrap()));
         for ((offer, fds), side) in offers.into_iter().zip(fds).zip(&self.sides) {
             let link = Box::new(offer.connect(fds).unwrap());
-            let spec = RailSpec { id: 1, link, nics: None, driver: None };
-            side.stand.hub.add_rail(&side.stand.party, spec).unwrap();
+            let spec = RailSpec { id: 1, link, nics: None, worker: None };
+            side.stand.workers.add_rail(&side.stand.state, spec).unwrap();
         }
         (0..2).for_each(|side| self.sides[side].stand.borrow_from(&self.sides[1 - side].stand));
     }
 
     /// One turn of a side's control thread.
     pub(super) fn control(&mut self, side: usize) -> usize {
-        while let Ok(notice) = self.sides[side].stand.hub.notices.try_recv() {
+        while let Ok(notice) = self.sides[side].stand.workers.notices.try_recv() {
             if !matches!(notice, Notice::Garbage(_) | Notice::WriteFailed { .. }) {
                 self.post(side, Event::Notice(notice));
             }
@@ -116,12 +117,12 @@ impl World {
             self.plane.build_at_ns = self.now_ns + self.control_delay_ns().min(MS);
             work += usize::from(self.build_link().is_some());
         }
-        self.sides[side].stand.hub.flush();
+        self.sides[side].stand.workers.flush();
         work
     }
 
     fn is_lost(&self, side: usize) -> bool {
-        self.sides[side].stand.party.lost.get().is_some()
+        self.sides[side].stand.state.lost.get().is_some()
     }
 
     fn berths(&self) -> std::ops::Range<usize> {
@@ -131,10 +132,10 @@ impl World {
     /// Builds one link that is missing and would pass its probe.
     fn build_link(&mut self) -> Option<()> {
         let (rails, nics) = (&self.plane.desks[0].rails, self.scenario.nics);
-        let is_carrier = !rails.values().any(|rail| rail.is_carrier);
+        let is_primary = !rails.values().any(|rail| rail.is_primary);
         let sound = self.berths().filter(|berth| (0..2).all(|at| self.is_sound(at, berth % nics)));
         let is_taken = |berth: &usize| rails.values().any(|rail| rail.berth == *berth);
-        let berth = sound.filter(|berth| is_carrier || !is_taken(berth)).min_by_key(is_taken)?;
+        let berth = sound.filter(|berth| is_primary || !is_taken(berth)).min_by_key(is_taken)?;
         let [near, far] = [0, 1].map(|side| self.sides[side].stand.nics[berth % nics].endpoint());
         // A NIC may be refusing a post.
         let (near, far) = (near.ok()?, far.ok()?);
@@ -142,8 +143,8 @@ impl World {
         let (near, far) = (near.connect(&cards[1]).unwrap(), far.connect(&cards[0]).unwrap());
         self.plane.last_rail += 1;
         let id = self.plane.last_rail;
-        let rail = Rail { berth, is_carrier, is_quiet_here: false, is_quiet_there: false };
-        self.count(if is_carrier && id > 1 { "new carrier" } else { "link" });
+        let rail = Rail { berth, is_primary, is_quiet_here: false, is_quiet_there: false };
+        self.count(if is_primary && id > 1 { "new primary" } else { "link" });
         self.handle(0, Event::Use(id, rail, Box::new(near)));
         self.post(1, Event::Use(id, rail, Box::new(far)));
         Some(())
@@ -153,11 +154,11 @@ impl World {
     pub(super) fn is_connected(&self) -> bool {
         let is_whole = |side: usize| {
             let Desk { events, rails, .. } = &self.plane.desks[side];
-            let up = self.sides[side].stand.party.counters.rails_up.get();
+            let up = self.sides[side].stand.state.counters.rails_up.get();
             events.is_empty()
                 && up == rails.len() as u64
                 && rails.values().all(|rail| !rail.is_quiet_there)
-                && rails.values().any(|rail| rail.is_carrier)
+                && rails.values().any(|rail| rail.is_primary)
                 && self.berths().all(|berth| rails.values().any(|rail| rail.berth == berth))
         };
         self.scenario.transport == Transport::Shm || (0..2).all(is_whole)
@@ -165,16 +166,16 @@ impl World {
 
     fn handle(&mut self, side: usize, event: Event) {
         let stand = &self.sides[side].stand;
-        let (hub, party, other) = (stand.hub.clone(), stand.party.clone(), 1 - side);
+        let (workers, state, other) = (stand.workers.clone(), stand.state.clone(), 1 - side);
         match event {
             Event::Notice(Notice::PeerQuiet { .. }) => {
-                party.ledger.close();
-                hub.attend(&party);
+                state.ledger.close();
+                state.attend();
                 self.post(side, Event::Forget);
             }
             Event::Notice(Notice::PeerGone { .. }) => self.plane.desks[side].is_peer_gone = true,
-            Event::Notice(Notice::Retired { .. }) => party.ledger.collect(),
-            Event::Forget => hub.forget_peer(&party),
+            Event::Notice(Notice::Retired { .. }) => state.ledger.collect(),
+            Event::Forget => workers.forget_peer(&state),
             Event::Nic(nic) => self.take_nic_events(side, nic),
             _ if self.is_lost(side) => {}
             Event::Notice(Notice::PeerFailed { cause, .. }) | Event::Lost(cause) => {
@@ -183,10 +184,11 @@ impl World {
                 self.lose_peer(side, cause);
             }
             Event::Use(id, rail, link) => {
-                self.trace(format_args!("side {side} gets rail {id}, carrier {}", rail.is_carrier));
+                self.trace(format_args!("side {side} gets rail {id}, primary {}", rail.is_primary));
                 let nic = rail.berth % self.scenario.nics;
-                let driver = (!rail.is_carrier).then_some(nic % hub.mailboxes.len());
-                hub.add_rail(&party, RailSpec { id, link, nics: Some((nic, nic)), driver })
+                let worker = (!rail.is_primary).then_some(nic % workers.wakers.len());
+                workers
+                    .add_rail(&state, RailSpec { id, link, nics: Some((nic, nic)), worker })
                     .unwrap();
                 self.plane.desks[side].rails.insert(id, rail);
             }
@@ -196,38 +198,38 @@ impl World {
                 self.close_rail(side, rail, |rail| rail.is_quiet_here = true);
             }
             Event::Down(rail) => {
-                hub.rail_drained(&party, rail);
+                workers.rail_drained(&state, rail);
                 self.close_rail(side, rail, |rail| rail.is_quiet_there = true);
             }
             Event::Notice(Notice::Lend { region, .. }) => self.lend(side, region),
             Event::Notice(Notice::Borrow { region, grant, .. }) => {
                 self.post(other, Event::Ask { region, grant });
             }
-            Event::Ask { region, grant } => match party.ledger.window(grant) {
+            Event::Ask { region, grant } => match state.ledger.window(grant) {
                 Some(_) => self.lend(side, region),
                 None => self.post(other, Event::Deny { grant }),
             },
-            Event::Deny { grant } => hub.refuse_borrow(&party, grant),
-            Event::Lend { region } if party.transport == Transport::Verbs => {
+            Event::Deny { grant } => workers.refuse_borrow(&state, grant),
+            Event::Lend { region } if state.transport == Transport::Verbs => {
                 let memory = self.sides[other].memory(region);
                 let ranges: Vec<_> = memory.view(0).parts(memory.len).collect();
                 let (nics, keys) = memory.rkeys.all();
-                let (table, nics) = (party.keys.of(region), (nics, self.scenario.nics));
+                let (table, nics) = (state.keys.of(region), (nics, self.scenario.nics));
                 assert!(table.fill(Segments::new(&ranges).unwrap(), nics, &keys, 0));
                 self.plane.desks[side].tables.push(table);
                 self.count("table of keys");
-                hub.attend(&party);
+                state.attend();
             }
             Event::Lend { region } => {
                 let window = self.map(other, region);
-                party.borrowed.open(region, window);
-                hub.attend(&party);
+                state.borrowed.open(region, window);
+                state.attend();
                 self.post(other, Event::Answer { region, is_mapped: window != Window::REFUSED });
             }
             Event::Answer { region, is_mapped } => {
                 let rights = if is_mapped { Rights::READ } else { Rights::NONE };
-                party.lent.open(region, Window { rights, ..Window::REFUSED });
-                hub.attend(&party);
+                state.lent.open(region, Window { rights, ..Window::REFUSED });
+                state.attend();
             }
             Event::Notice(Notice::Garbage(_) | Notice::WriteFailed { .. }) => {}
         }
@@ -239,10 +241,10 @@ impl World {
         let on_nic = rails.filter(|(_, rail)| rail.berth % self.scenario.nics == nic);
         for event in stand.nics[nic].events() {
             match event {
-                NicEvent::PortDown => on_nic
-                    .clone()
-                    .for_each(|(&id, _)| stand.hub.shut_rail(&stand.party, id, Fault::LinkDown)),
-                NicEvent::LinkFatal => stand.hub.attend_all(),
+                NicEvent::PortDown => on_nic.clone().for_each(|(&id, _)| {
+                    stand.workers.shut_rail(&stand.state, id, Fault::LinkDown)
+                }),
+                NicEvent::LinkFatal => stand.workers.attend_all(),
                 _ => {}
             }
         }
@@ -278,7 +280,7 @@ impl World {
         self.trace(format_args!("side {side} loses its peer"));
         self.is_ending = true;
         if self.sides[side].life == Life::Running {
-            self.sides[side].stand.hub.lose_peer(&self.sides[side].stand.party, cause);
+            self.sides[side].stand.workers.lose_peer(&self.sides[side].stand.state, cause);
         }
         self.post(1 - side, Event::Lost(Fault::PeerClosed));
     }

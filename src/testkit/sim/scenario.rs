@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::config::{Settings, Transport, VerbsSettings};
+use crate::config::{Idle, Settings, Transport, VerbsSettings};
 use crate::sys::verbs::fake::FakeSpec;
 use crate::testkit::stand;
 
@@ -16,13 +16,13 @@ pub(super) struct Scenario {
     /// Of each side. NIC `i` is joined to the peer's NIC `i`.
     pub nics: usize,
     pub links_per_nic: usize,
-    pub drivers: [usize; 2],
-    pub may_sleep: bool,
+    pub pollers: [usize; 2],
+    pub idle: Idle,
     /// With a GPU, how many polls a launch takes.
     pub gpu_polls: Option<u32>,
     /// The side whose first copier fails, and at which launch.
     pub gpu_failure: Option<(usize, u64)>,
-    /// Whether links fail and drivers stand still.
+    /// Whether links fail and pollers stand still.
     pub has_faults: bool,
     /// Whether the default deadline can pass. If not, it cannot hide a hang either.
     pub has_short_deadline: bool,
@@ -52,8 +52,8 @@ impl Scenario {
             transport: if is_shm { Transport::Shm } else { Transport::Verbs },
             nics,
             links_per_nic: pick(random, &[1, 1, 1, 2]),
-            drivers: [0, 1].map(|_| random.usize(1..=nics.max(2))),
-            may_sleep: one_in(random, 3),
+            pollers: [0, 1].map(|_| random.usize(1..=nics.max(2))),
+            idle: pick(random, &[Idle::Spin, Idle::Yield, Idle::Sleep]),
             gpu_polls,
             gpu_failure: (gpu_polls.is_some() && one_in(random, 16))
                 .then(|| (random.usize(..2), random.u64(1..12))),
@@ -86,6 +86,7 @@ impl Scenario {
             deadline: Duration::from_millis(deadline_ms),
             grace: Duration::from_millis(pick(random, &[1, 3, 10])),
             inbox_bytes: pick(random, &[4096, 4096, 10_000, 1 << 16]),
+            spin: Duration::from_micros(pick(random, &[0, 0, 5, 200])),
             verbs,
             ..stand::settings()
         }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::scenario::{Scenario, pick};
-use crate::driver::hub::{ALARM_KEY, nanoseconds};
 use crate::error::Fault;
 use crate::gpu::Trigger;
 use crate::gpu::fake::FakeCopier;
@@ -14,8 +14,10 @@ use crate::memory::id::Id;
 use crate::memory::region::Memory;
 use crate::memory::{Place, Pool, Region};
 use crate::port::Port;
+use crate::shared::nanoseconds;
 use crate::testkit::arena::{ARENA_BYTES, Arena, Watched};
 use crate::testkit::stand::{GPU, Stand};
+use crate::worker::Rest;
 
 pub(super) const POOL_BUFS: usize = 2;
 pub(super) const BUF_BYTES: u64 = 512;
@@ -27,7 +29,7 @@ pub(super) enum Life {
     Stopped,
 }
 
-/// The thread of one driver.
+/// The thread of one worker.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Seat {
     /// It is descheduled until then.
@@ -64,14 +66,14 @@ impl Side {
         let mut places = vec![Place::Host];
         if let Some(polls) = scenario.gpu_polls {
             places.push(GPU);
-            for driver in 0..stand.drivers.len() {
+            for worker in 0..stand.pollers.len() {
                 let copier = match scenario.gpu_failure {
-                    Some((at, launch)) if at == side && driver == 0 => {
+                    Some((at, launch)) if at == side && worker == 0 => {
                         FakeCopier::new(polls).failing_at(launch)
                     }
                     _ => FakeCopier::new(polls),
                 };
-                stand.hub.add_copier(driver, 0, Watched::new(copier, arena, side));
+                stand.workers.add_copier(worker, 0, Watched::new(copier, arena, side));
             }
         }
         let kinds = places.into_iter().flat_map(|place| [(place, true), (place, false)]);
@@ -88,7 +90,7 @@ impl Side {
             )
             .unwrap(),
             trigger: Trigger::new(),
-            seats: vec![Seat::default(); stand.drivers.len()],
+            seats: vec![Seat::default(); stand.pollers.len()],
             frozen_until_ns: 0,
             life: Life::Running,
             had_outage: false,
@@ -124,60 +126,50 @@ impl Side {
         self.life == Life::Running && now_ns >= self.frozen_until_ns
     }
 
-    /// One turn of a poller. If it is `drowsy` and finds no work it sleeps, and then only what would
-    /// wake a real one does.
-    pub fn step(&mut self, index: usize, now_ns: u64, is_drowsy: bool) -> usize {
-        let (seat, driver) = (&mut self.seats[index], &mut self.stand.drivers[index]);
-        let mailbox = &self.stand.hub.mailboxes[index];
-        if now_ns < seat.stalled_until_ns {
+    /// One turn of the polling loop. A sleep lasts until what would end a real one.
+    pub fn step(&mut self, index: usize, now_ns: u64) -> usize {
+        let (seat, poller) = (&mut self.seats[index], &mut self.stand.pollers[index]);
+        let mut epoll = [PollFd::new(&self.stand.workers.wakers[index].epoll, PollFlags::IN)];
+        let mut is_woken = || poll(&mut epoll, Some(&Timespec::default())) == Ok(1);
+        let is_asleep =
+            seat.asleep_until_ns.is_some_and(|until_ns| now_ns < until_ns && !is_woken());
+        if now_ns < seat.stalled_until_ns || is_asleep {
             return 0;
         }
-        let mut keys = Vec::new();
-        if seat.asleep_until_ns.is_some() || driver.has_parked() {
-            mailbox.epoll.wait(Some(Duration::ZERO), |key| keys.push(key));
+        if seat.asleep_until_ns.take().is_some() {
+            poller.sleep(Some(Duration::ZERO));
         }
-        if let Some(until_ns) = seat.asleep_until_ns {
-            if keys.is_empty() && now_ns < until_ns {
-                return 0;
-            }
-            driver.rise();
-            mailbox.bell.stop_listening();
-            seat.asleep_until_ns = None;
-        }
-        for key in keys {
-            match key {
-                ALARM_KEY => mailbox.alarm.clear(),
-                cell => driver.unpark(cell as usize),
-            }
-        }
-        let work = driver.step(now_ns);
-        if work == 0 && is_drowsy {
-            mailbox.bell.listen();
-            let nap = driver.lie_down();
+        // A rest begins with one more pass.
+        let busy_passes = &self.stand.workers.wakers[index].counters.busy_passes;
+        let before = busy_passes.get();
+        if poller.timed_pass() == 0
+            && let Rest::Sleep(nap) = poller.begin_rest(|| false)
+        {
             seat.asleep_until_ns = Some(nap.map_or(u64::MAX, |nap| now_ns + nanoseconds(nap)));
         }
+        let work = (busy_passes.get() - before) as usize;
         self.watch_links(now_ns);
         work
     }
 
     fn watch_links(&mut self, now_ns: u64) {
         if let Some(since_ns) = self.linkless_since_ns {
-            self.had_outage |= now_ns >= since_ns + nanoseconds(self.stand.hub.settings.grace);
+            self.had_outage |= now_ns >= since_ns + nanoseconds(self.stand.workers.settings.grace);
         }
-        let is_linkless = self.stand.party.counters.rails_up.get() == 0;
+        let is_linkless = self.stand.state.counters.rails_up.get() == 0;
         self.linkless_since_ns = is_linkless.then(|| self.linkless_since_ns.unwrap_or(now_ns));
     }
 
     /// Takes a halting engine's shutdown further, and says whether that was its end.
     pub fn halt(&mut self) -> bool {
-        let Stand { drivers, hub, .. } = &mut self.stand;
-        drivers.iter_mut().for_each(|driver| driver.halt());
-        if !drivers.iter_mut().all(|driver| driver.is_quiet()) {
+        let Stand { pollers, workers, .. } = &mut self.stand;
+        if pollers.iter_mut().filter_map(|poller| (!poller.worker.halt()).then_some(())).count() > 0
+        {
             return false;
         }
-        drivers.drain(..).for_each(|driver| driver.conclude(Fault::Shutdown));
-        hub.stopped.set(Fault::Shutdown).unwrap();
-        hub.discard();
+        pollers.drain(..).for_each(|poller| poller.worker.conclude(Fault::Shutdown));
+        workers.stopped.set(Fault::Shutdown).unwrap();
+        workers.discard();
         self.life = Life::Stopped;
         true
     }

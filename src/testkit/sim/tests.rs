@@ -17,7 +17,7 @@ const EVENTS: [&str; 25] = [
     "replay",
     "restart",
     "park",
-    "new carrier",
+    "new primary",
     "peer lost",
     "shutdown",
     "rdma",
@@ -72,7 +72,7 @@ fn a_seed_replays_exactly() {
     (0..20).for_each(|seed| assert_eq!(pass(seed, false), pass(seed, false)));
 }
 
-/// Each would hang: a rail that parks while a parcel waits for the GPU, a parked link whose
+/// Each would hang: a rail that parks while a slot waits for the GPU, a parked link whose
 /// completion queue fails, a message from a GPU that is slower than the tick, and a write whose
 /// fences pass on links that drop its bytes.
 #[test]
@@ -83,7 +83,7 @@ fn the_seeds_of_rare_hangs_pass() {
 }
 
 #[test]
-fn a_defect_in_the_driver_is_noticed() {
+fn a_defect_in_the_worker_is_noticed() {
     // The search starts at a seed that is known to work, so that it is usually short.
     let defects = [
         (Defect::HastyRevocation, 31),

@@ -7,13 +7,13 @@ use super::World;
 use super::model::{self, Counter, Granted, Kind, NOISE, Op, Outcome};
 use super::scenario::{MS, one_in, pick};
 use super::side::BUF_BYTES;
-use crate::driver::request::Path;
 use crate::memory::batch::Piece;
 use crate::memory::{Pages, Place, Plan, Region, Rights};
-use crate::op::{Atomic, Message, Read, Receive, Revoke, Scatter, Signal, Write};
 use crate::peer::Remote;
+use crate::port::ops::{Atomic, Message, Read, Receive, Revoke, Scatter, Signal, Write};
 use crate::port::{Port, Rejected, Token};
 use crate::reduce::{Element, Reduce};
+use crate::shared::Path;
 use crate::testkit::arena::Lot;
 use crate::transport::Direction;
 

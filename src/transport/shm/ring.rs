@@ -1,4 +1,4 @@
-//! One lane in one direction: a ring of bytes that one driver writes and another only reads.
+//! One lane in one direction: a ring of bytes that one worker writes and another only reads.
 //!
 //! A slot is a header word and the bytes behind it, and takes only the room that it uses. The
 //! header's stamp is the one sign that the slot is there, so a short slot costs its reader one

@@ -1,4 +1,4 @@
-//! Waking a peer that sleeps, without a fence for each message. The link's driver owns the state.
+//! Waking a peer that sleeps, without a fence for each message. The link's worker owns the state.
 //!
 //! A sleeper stores that it sleeps and then looks for news. A sender stores news and then looks
 //! whether the peer sleeps. Unless each has a full fence in between, both can miss the other.

@@ -1,4 +1,4 @@
-//! A link over two TCP sockets, one for each lane. One driver steps it.
+//! A link over two TCP sockets, one for each lane. One worker steps it.
 //!
 //! On the wire a slot is a frame: its length as a little-endian `u64`, its bytes, and padding to
 //! a multiple of 8. TCP's own window is the credit, since a socket is read only when the slots

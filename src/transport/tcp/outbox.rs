@@ -1,4 +1,4 @@
-//! The frames that one socket has yet to take. The link's driver owns them.
+//! The frames that one socket has yet to take. The link's worker owns them.
 
 use std::os::fd::BorrowedFd;
 

@@ -1,4 +1,4 @@
-//! A TCP link that stands in for verbs links until one works. One driver steps it.
+//! A TCP link that stands in for verbs links until one works. One worker steps it.
 //!
 //! A session moves off it as it does off any failed link. For that its slots are no longer than a
 //! verbs link's, and its message lane has credits: the session keeps only so many slots to send
@@ -96,7 +96,7 @@ impl Link for StandIn {
     }
 
     unsafe fn publish_with(&mut self, lane: Lane, len: usize, body: &[Span]) {
-        assert_eq!(lane, Lane::Bulk, "only parcels have a body");
+        assert_eq!(lane, Lane::Bulk, "only slots have a body");
         // SAFETY: The caller vouches for the spans, and the inner slot is no shorter.
         unsafe { self.link.publish_with(lane, len, body) }
     }

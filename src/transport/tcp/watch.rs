@@ -30,7 +30,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 /// A lane's socket, and the bytes that the link has moved through it.
 pub(super) struct Stream {
     pub socket: CloseOnFork<TcpStream>,
-    /// Relaxed, both: each is a figure that orders nothing, and only the link's driver stores it.
+    /// Relaxed, both: each is a figure that orders nothing, and only the link's worker stores it.
     written: AtomicU64,
     read: AtomicU64,
 }

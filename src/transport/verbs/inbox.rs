@@ -1,4 +1,4 @@
-//! The slots that one lane receives into, and the credits that it owes. The link's driver owns it.
+//! The slots that one lane receives into, and the credits that it owes. The link's worker owns it.
 
 use std::collections::VecDeque;
 

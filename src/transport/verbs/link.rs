@@ -1,4 +1,4 @@
-//! A connected link: completions, doorbells, credits and stopping. Its driver owns it.
+//! A connected link: completions, doorbells, credits and stopping. Its worker owns it.
 
 use std::mem;
 use std::os::fd::BorrowedFd;

@@ -1,4 +1,4 @@
-//! The slots that one lane sends from, and its credits. The link's driver owns it.
+//! The slots that one lane sends from, and its credits. The link's worker owns it.
 
 use super::Slots;
 use super::send_queue::SendQueue;

@@ -1,6 +1,6 @@
 //! One queue pair's send queue: a prefilled chain of requests, and how far they have come.
 //!
-//! The link's driver owns it.
+//! The link's worker owns it.
 
 use std::slice;
 

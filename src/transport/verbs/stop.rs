@@ -1,5 +1,5 @@
-//! Stopping a link's queue pairs, off its driver: `ibv_modify_qp` waits for the NIC's firmware,
-//! for a minute if that is in trouble. The driver says what it wants, and the NIC's stopping
+//! Stopping a link's queue pairs, off its worker: `ibv_modify_qp` waits for the NIC's firmware,
+//! for a minute if that is in trouble. The worker says what it wants, and the NIC's stopping
 //! thread does it.
 
 use std::sync::atomic::{AtomicU8, Ordering};

@@ -1,0 +1,172 @@
+//! Which path a transfer takes, and how large its stripes are there. It keeps no state.
+
+use crate::config::Settings;
+use crate::error::Fault;
+use crate::gpu::copier::STAGE_BYTES;
+use crate::memory::batch::Batch;
+use crate::memory::plan::Budget;
+use crate::memory::segments::{Position, View};
+use crate::memory::{Place, Rights};
+use crate::op::{Method, Rkeys, Route, Transfer};
+use crate::shared::defects::Defect;
+use crate::shared::{Notice, Path, PeerState};
+use crate::transport::Direction;
+use crate::wire::bulk::{MAX_GET_INDEX_BYTES, OVERHEAD_BYTES, PASS_BYTES};
+
+/// A NIC may deliver a read of at most this many bytes with the CPU, which cannot reach a GPU.
+const CPU_DELIVERED_BYTES: u64 = 64;
+
+/// So few pieces are posted one by one, however small they are.
+const FEW_PIECES: u64 = 4;
+
+/// The most that a NIC or a slot takes at a time, so that several stripes are in flight.
+const STRIPE_BYTES: u64 = 1 << 20;
+
+/// What one kernel copies at most between GPUs, so that an abort waits only a moment for it.
+const LAUNCH_BYTES: u64 = 128 << 20;
+
+/// Between GPUs, so many stripes come before the first with a full index, each half of the next.
+const SHORT_STRIPES: u32 = 2;
+
+/// The longest index of a stripe that the NIC moves.
+const POST_INDEX_BYTES: usize = 16 << 10;
+
+/// The best path that is not forbidden, or `None` until a [loan] has been settled.
+pub(super) fn choose(
+    peer: &PeerState,
+    settings: &Settings,
+    transfer: &Transfer,
+) -> Result<Option<(Method, Path)>, Fault> {
+    let (route, caps) = (transfer.route, peer.current_caps());
+    let allows = |path: Path| forbidden(peer, settings, transfer) & path.bit() == 0;
+    let is_local_on_gpu = route.local.start.place != Place::Host;
+    let has_gpu = is_local_on_gpu || route.remote.on_gpu;
+    let direct = if caps.can(route.direction) {
+        let path = if has_gpu { Path::GpuDirect } else { Path::Rdma };
+        let shortest = transfer.shape.map_or(transfer.bytes, |shape| shape.shortest_bytes);
+        let is_packing_better = has_small_pieces(transfer, settings.verbs.pack_below_bytes);
+        let is_wanted = allows(path)
+            && !(is_packing_better && allows(Path::Packed))
+            && !is_delivered_by_cpu(&route, shortest);
+        let nics = if is_wanted { keyed_nics(peer, &route) } else { Some([0; 2]) };
+        let Some(nics) = nics else { return Ok(None) };
+        (!nics.contains(&0)).then_some((Method::Post, path))
+    } else if caps.can_map {
+        let path = if has_gpu { Path::CudaIpc } else { Path::Mapped };
+        let is_wanted = is_local_on_gpu == route.remote.on_gpu && allows(path);
+        let method = if is_wanted { lent_method(peer, &route) } else { Some(None) };
+        let Some(method) = method else { return Ok(None) };
+        method.map(|method| (method, path))
+    } else if caps.is_loopback {
+        let window = peer.ledger.window(route.remote.grant).ok_or(Fault::Revoked)?;
+        let is_alike = window.start.place == route.local.start.place;
+        (is_alike && allows(Path::Local)).then_some((Method::Copy, Path::Local))
+    } else {
+        None
+    };
+    let packed = allows(Path::Packed).then_some((Method::Pack, Path::Packed));
+    direct.or(packed).map(Some).ok_or(Fault::PathForbidden)
+}
+
+/// The paths that the caller or the settings rule out.
+pub(super) fn forbidden(peer: &PeerState, settings: &Settings, transfer: &Transfer) -> u8 {
+    let Transfer { route, forbidden, .. } = *transfer;
+    let needs_gpudirect = settings.require_gpudirect
+        && peer.current_caps().has_rdma()
+        && (route.local.start.place != Place::Host || route.remote.on_gpu);
+    forbidden | if needs_gpudirect { Path::Packed.bit() } else { 0 }
+}
+
+/// A bit for each NIC that has keys to its end of a transfer: ours, and the peer's. `None` until
+/// the peer's have been fetched.
+pub(super) fn keyed_nics(peer: &PeerState, route: &Route) -> Option<[u64; 2]> {
+    match route.local.lkeys.nics() {
+        0 => Some([0; 2]),
+        near => Some([near, route.remote.rkeys(peer)?.nics()]),
+    }
+}
+
+/// How the owner of the destination copies from the other side's memory, if it can. `None` until
+/// that is known.
+fn lent_method(peer: &PeerState, route: &Route) -> Option<Option<Method>> {
+    let Route { local, remote, .. } = route;
+    let (is_lendable, answer, method) = match route.direction {
+        Direction::Write => (local.lendable, peer.lent.get(local.id), Method::Pull),
+        Direction::Read => (remote.lendable, peer.borrowed.get(remote.region), Method::Copy),
+    };
+    if !is_lendable {
+        return Some(None);
+    }
+    let window = answer?;
+    let is_reachable = method == Method::Pull || window.start.place == local.start.place;
+    Some((is_reachable && window.rights.contains(Rights::READ)).then_some(method))
+}
+
+/// What has the control thread settle whether a source can be mapped, or fetch the peer's keys.
+pub(super) fn loan(peer: &PeerState, route: &Route) -> Notice {
+    if route.direction == Direction::Write && peer.caps.can_map {
+        return Notice::Lend { peer: peer.id, region: route.local.id };
+    }
+    Notice::Borrow { peer: peer.id, region: route.remote.region, grant: route.remote.grant }
+}
+
+/// Whether a transfer's success needs a fence behind its stripes.
+pub(super) fn needs_fence(peer: &PeerState, method: Method, transfer: &Transfer) -> bool {
+    let is_announced = transfer.signal.is_some() || transfer.trailer.is_some();
+    match method {
+        _ if Defect::NoFence.is_on() => false,
+        Method::Post if Defect::HastySuccess.is_on() && !is_announced => false,
+        // Our completion does not prove that the target can see the bytes.
+        Method::Post => transfer.route.direction == Direction::Write,
+        // Only the owner knows that the grant was live for as long as we copied.
+        Method::Copy => peer.caps.can_map,
+        _ => false,
+    }
+}
+
+/// For the next stripe of a transfer that has `ahead` others under way, on a rail with these limits.
+pub(super) fn budget(
+    method: Method,
+    route: &Route,
+    (slot_bytes, max_piece_bytes): (usize, u64),
+    window_bytes: Option<u64>,
+    ahead: u32,
+) -> Budget {
+    let slot = slot_bytes.min(STAGE_BYTES) - OVERHEAD_BYTES;
+    let share = window_bytes.map_or(STRIPE_BYTES, |window_bytes| window_bytes / 4);
+    let (bytes, index_bytes) = match (method, route.direction) {
+        (Method::Post, _) => (share.min(max_piece_bytes), POST_INDEX_BYTES),
+        (Method::Pack, Direction::Write) => (share.min(slot as u64), slot),
+        (Method::Pack, Direction::Read) => (share.min(slot as u64), slot.min(MAX_GET_INDEX_BYTES)),
+        _ if route.local.start.place == Place::Host => (PASS_BYTES, slot),
+        // The GPU waits while the first index crosses, and works while the others do.
+        _ => (LAUNCH_BYTES, (slot >> SHORT_STRIPES.saturating_sub(ahead))),
+    };
+    let shared = (method, route.direction) == (Method::Pack, Direction::Write);
+    Budget { bytes, index_bytes, shared }
+}
+
+/// Whether the edge of a segment cuts off a piece that the NIC must not be asked to read.
+pub(super) fn has_short_part(peer: &PeerState, route: &Route, batch: Batch<'_>) -> bool {
+    if !is_delivered_by_cpu(route, 0) {
+        return false;
+    }
+    let far = match route.remote.given_rkeys(peer) {
+        Rkeys::Table(view, _) => view.skip(route.remote_offset),
+        Rkeys::Listed(_) => View::at(0, Place::Host),
+    };
+    let (views, mut at) = ([far, route.local_start()], Position::default());
+    views.iter().any(|view| view.address().is_none())
+        && at.addressed(batch, views).any(|part| is_delivered_by_cpu(route, part.len))
+}
+
+fn is_delivered_by_cpu(route: &Route, piece_bytes: u64) -> bool {
+    let is_into_gpu = route.direction == Direction::Read && route.local.start.place != Place::Host;
+    is_into_gpu && piece_bytes <= CPU_DELIVERED_BYTES
+}
+
+/// Whether the pieces are too small to deserve a work request each.
+fn has_small_pieces(transfer: &Transfer, below_bytes: usize) -> bool {
+    let runs = transfer.shape.map_or(1, |shape| shape.runs());
+    runs > FEW_PIECES && transfer.bytes / runs < below_bytes as u64
+}

@@ -1,0 +1,235 @@
+//! Filling and emptying the slots of the bulk lane.
+//!
+//! The peer can write an arrived slot at any time, so each part is copied out before it is checked.
+
+use arrayvec::ArrayVec;
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::memory::Place;
+use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Side, copy_pairs};
+use crate::memory::copy::copy_batch;
+use crate::memory::parts::{End, copy_parts, with_part};
+use crate::memory::recall::Recall;
+use crate::memory::segments::{Position, View};
+use crate::memory::span::Span;
+use crate::op::gpus::{Attempt, Gpus, Launch};
+use crate::shared::defects::Defect;
+use crate::transport::{Lane, Link, MAX_SPANS};
+use crate::wire::Broken;
+use crate::wire::bulk::{Head, Job, PAYLOAD_ALIGN_BYTES};
+
+const INDEX_AT: usize = size_of::<Head>() + size_of::<Job>();
+
+/// Fills `into` from `at` bytes into a slot.
+fn copy_out(slot: Span, at: usize, into: &mut [u8]) -> Result<(), Broken> {
+    if at + into.len() > slot.len {
+        return Err(Broken);
+    }
+    // SAFETY: The link keeps an arrived slot readable, and the range is inside it.
+    unsafe { into.as_mut_ptr().copy_from_nonoverlapping(slot.ptr.add(at), into.len()) };
+    Ok(())
+}
+
+pub(super) fn head(slot: Span) -> Result<Head, Broken> {
+    let mut bytes = [0; size_of::<Head>()];
+    copy_out(slot, 0, &mut bytes)?;
+    Head::decode(&bytes).ok_or(Broken)
+}
+
+/// A request's job, and where its index lies.
+pub(super) fn job(slot: Span, head: &Head) -> Result<(Job, Span), Broken> {
+    let mut job = Job::new_zeroed();
+    copy_out(slot, size_of::<Head>(), job.as_mut_bytes())?;
+    let rest = slot.skip(INDEX_AT);
+    (head.index_bytes() <= rest.len).then(|| (job, rest.first(head.index_bytes()))).ok_or(Broken)
+}
+
+/// Copies a request's index to the start of `into`.
+pub(super) fn copy_index(index: Span, into: &mut [u64]) -> Result<(), Broken> {
+    copy_out(index, 0, into.as_mut_bytes().get_mut(..index.len).ok_or(Broken)?)
+}
+
+/// A request's pages and their reach, from a copy of their pairs that this makes in `table`.
+///
+/// # Safety
+///
+/// `table` is a copier's next one, for this index. The batch is not used after the next launch.
+pub(super) unsafe fn pages_in<'a>(
+    table: Span,
+    grid: Grid,
+    index: Span,
+) -> Result<(Batch<'a>, Reach), Broken> {
+    // SAFETY: The link keeps an arrived slot readable, and the caller vouches for the table.
+    let (highest, pairs) = unsafe {
+        let highest = copy_pairs(index, table.ptr);
+        (highest, std::slice::from_raw_parts(table.ptr.cast(), index.len / PAIR_BYTES))
+    };
+    let reach = grid.reach(pairs.len(), highest).filter(|reach| reach.bytes > 0);
+    Ok((Batch::Pages(grid, pairs), reach.ok_or(Broken)?))
+}
+
+/// A slot's payload, which must be `bytes` long.
+pub(super) fn payload(slot: Span, head: &Head, bytes: u64) -> Result<Span, Broken> {
+    let fits = head.payload_at.checked_add(bytes) == Some(slot.len as u64);
+    fits.then(|| slot.skip(head.payload_at as usize)).ok_or(Broken)
+}
+
+/// Where a slot's payload comes from.
+#[derive(Clone, Copy)]
+pub(super) enum Payload<'a> {
+    None,
+    /// Bytes that are packed already.
+    Packed(Span),
+    /// The source pieces of a batch, from this host memory, and their total length.
+    Pieces(Batch<'a>, View<'a>, u64),
+}
+
+/// Publishes a slot in `slot`, the link's vacant one. Returns `false` if it does not fit.
+///
+/// With `to_shm` the slot's lines are in the reader's cache, so they are written past ours.
+///
+/// # Safety
+///
+/// The payload is readable.
+pub(super) unsafe fn publish(
+    link: &mut dyn Link,
+    slot: Span,
+    mut head: Head,
+    request: Option<(&Job, &[u8])>,
+    payload: Payload<'_>,
+    to_shm: bool,
+) -> bool {
+    let (job, index) = request.map_or((&[][..], &[][..]), |(job, index)| (job.as_bytes(), index));
+    let mut len = size_of::<Head>() + job.len() + index.len();
+    let bytes = match payload {
+        Payload::None => 0,
+        Payload::Packed(span) => span.len,
+        Payload::Pieces(_, _, bytes) => bytes as usize,
+    };
+    if bytes >= 4 * PAYLOAD_ALIGN_BYTES {
+        len += slot.ptr.wrapping_add(len).align_offset(PAYLOAD_ALIGN_BYTES);
+    }
+    if len + bytes > slot.len {
+        return false;
+    }
+    head.payload_at = len as u64;
+    let mut at = slot.ptr;
+    for part in [head.as_bytes(), job, index] {
+        // SAFETY: The vacant slot is ours to write, and all of the slot fits in it.
+        unsafe {
+            at.copy_from_nonoverlapping(part.as_ptr(), part.len());
+            at = at.add(part.len());
+        }
+    }
+    // SAFETY: The caller vouches for the payload, and it fits behind the first `len` bytes.
+    unsafe {
+        match payload {
+            Payload::None => link.publish(Lane::Bulk, len),
+            Payload::Packed(span) => link.publish_with(Lane::Bulk, len, &[span]),
+            Payload::Pieces(batch, from, _) => {
+                if batch.count() <= MAX_SPANS && link.gathers(bytes / batch.count()) {
+                    let mut at = Position::default();
+                    let pieces =
+                        at.addressed(batch, [from, View::at(0, Place::Host)]).take(MAX_SPANS);
+                    let spans: ArrayVec<_, MAX_SPANS> =
+                        pieces.map(|p| Span::at(p.source, p.len as usize)).collect();
+                    if at.is_at_end(batch) {
+                        link.publish_with(Lane::Bulk, len, &spans);
+                        return true;
+                    }
+                }
+                let to = End::Packed(slot.ptr as u64 + len as u64);
+                copy_parts(batch, [End::Placed(from), to], to_shm && head.streaming);
+                link.publish(Lane::Bulk, len + bytes);
+            }
+        }
+    }
+    true
+}
+
+/// A copy on a GPU, which among many segments takes a launch in each of several calls.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Underway {
+    pub at: Position,
+    /// The last so far.
+    pub launch: Option<Launch>,
+}
+
+impl Underway {
+    /// Launches the next part, and returns `Some` if that was the last.
+    #[inline(always)]
+    fn go_on(
+        &mut self,
+        batch: Batch<'_>,
+        ends: [End<'_>; 2],
+        launch: impl FnOnce(Batch<'_>, [Side; 2]) -> Attempt<Launch>,
+    ) -> Attempt<()> {
+        self.launch = with_part(&mut self.at, batch, ends, launch)?.or(self.launch);
+        Ok(self.at.is_at_end(batch).then_some(()))
+    }
+}
+
+/// Unpacks a payload into place. On a GPU that goes on until the last launch has an outcome.
+///
+/// # Safety
+///
+/// The payload is readable and as long as the batch. The destination pieces are writable from `to`,
+/// and stay so until each launch has an outcome.
+pub(super) unsafe fn land(
+    (gpus, underway): (&mut Gpus, &mut Underway),
+    payload: Span,
+    batch: Batch<'_>,
+    to: View<'_>,
+    streaming: bool,
+) -> Attempt<()> {
+    let ends = [End::Packed(payload.ptr as u64), End::Placed(to)];
+    let Place::Gpu(gpu) = to.place else {
+        // SAFETY: The caller vouches for both sides.
+        unsafe { copy_parts(batch, ends, streaming) };
+        return Ok(Some(()));
+    };
+    underway.go_on(batch, ends, |part, [from, to]| {
+        let Some(stage) = gpus.stage(gpu, part.index().len())? else { return Ok(None) };
+        let whole = Batch::single(Piece { source: 0, destination: 0, len: part.bytes() });
+        let filled = Side::Packed(stage.span.first(whole.bytes() as usize).ptr as u64);
+        // SAFETY: The staging slot is leased and long enough. The caller vouches for the rest.
+        unsafe {
+            copy_batch(whole, from, filled, streaming);
+            gpus.scatter((gpu, stage), part, to.address(0, 0), None).map(Some)
+        }
+    })
+}
+
+/// Copies pieces between two places of the same kind. From a peer's memory it leaves out what the
+/// peer has recalled, which only the peer can tell from a success.
+///
+/// # Safety
+///
+/// The pieces are valid on both sides, and stay so until each launch has an outcome. So does the
+/// recall's table.
+pub(super) unsafe fn copy(
+    (gpus, underway): (&mut Gpus, &mut Underway),
+    batch: Batch<'_>,
+    (from, to): (View<'_>, View<'_>),
+    recall: Option<Recall>,
+    streaming: bool,
+) -> Attempt<()> {
+    assert_eq!(from.place, to.place);
+    let from = match recall.filter(|_| !Defect::NoRecall.is_on()) {
+        Some(recall) => End::Lent(from, recall),
+        None => End::Placed(from),
+    };
+    let ends = [from, End::Placed(to)];
+    // SAFETY: The caller vouches for the pieces.
+    unsafe {
+        match to.place {
+            Place::Gpu(gpu) => {
+                underway.go_on(batch, ends, |part, sides| gpus.copy(gpu, part, sides))
+            }
+            Place::Host => {
+                copy_parts(batch, ends, streaming);
+                Ok(Some(()))
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! What workers tell the control thread. Plain data.
+
+use std::any::Any;
+
+use crate::error::Fault;
+use crate::memory::id::Id;
+
+/// Something that a worker has finished with. Dropping it may block or free memory.
+pub(crate) type Garbage = Box<dyn Any + Send>;
+
+/// What a worker tells the control thread.
+pub(crate) enum Notice {
+    /// A verbs rail failed or was shut, and is now quiet at this end. Tell the peer, so that its
+    /// control thread calls `Workers::rail_drained`. If it was the primary, a new one may be added.
+    RailDown { peer: Id, rail: u32, cause: Fault },
+    /// A shm or TCP link failed, or the peer broke the protocol. Call `Workers::lose_peer`.
+    PeerFailed { peer: Id, cause: Fault },
+    /// After `lose_peer`: every rail is quiet. Call `close` on the peer's ledger, then
+    /// `Workers::attend`. Whatever was borrowed from the peer may be unmapped. Messages that had
+    /// arrived can still be received.
+    PeerQuiet { peer: Id },
+    /// After `PeerQuiet`, once those messages are gone or `Workers::forget_peer` was called: the
+    /// workers hold nothing of the peer, and its id may be given back.
+    PeerGone { peer: Id },
+    /// Lend this region of ours to the peer, and record the answer in `PeerState::lent`. It may repeat.
+    Lend { peer: Id, region: Id },
+    /// Ask the peer for the region behind its grant, and record the answer in `PeerState::borrowed`,
+    /// or on verbs in `PeerState::keys`.
+    /// It may repeat. If the grant is dead, call `Workers::refuse_borrow`, which leaves the region open
+    /// to a later request.
+    Borrow { peer: Id, region: Id, grant: Id },
+    /// Tell the peer that a write under its grant failed.
+    WriteFailed { peer: Id, grant: Id, fault: Fault },
+    /// A region waits for grants that have just become quiet. Call `collect` on the peer's ledger.
+    Retired { peer: Id },
+    /// Drop this.
+    Garbage(Garbage),
+}
