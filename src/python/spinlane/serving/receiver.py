@@ -236,13 +236,13 @@ class Receiver:
     def _grant(self, state: _State) -> None:
         if state.tables is None or not state.server.ready:
             return
-        if self.cache is None:
+        if (cache := self.cache) is None:
             return self._end(state, "failed", "decode's cache is asleep")
         ask = {"kind": "ask", "transfer": state.load.transfer, "load": state.number}
         ask |= {"tables": [table.tolist() for table in state.tables], "claims": state.claims}
         try:
             for peer in state.server.layouts:
-                state.grants.append(peer.grant(self.cache, "w", after=NOW))
+                state.grants.append(peer.grant(cache, "w", after=NOW))
                 state.awaited.add(peer)
                 self.mailbox.send(peer, ask | {"descriptor": str(state.grants[-1].descriptor)})
         except Error as error:

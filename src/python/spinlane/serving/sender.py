@@ -266,7 +266,7 @@ class Sender:
     def _write_parts(
         self, lent: _Lent, to: _Destination, parts: Collection[str] | None, after: Event | None
     ) -> None:
-        if self.cache is None or to.remote is None:
+        if (cache := self.cache) is None or to.remote is None:
             raise MismatchError("prefill's cache is asleep")
         rows, reached = [], {}
         for name in to.unsent if parts is None else to.unsent.keys() & parts:
@@ -282,7 +282,7 @@ class Sender:
             reached[name] = max(first, stop)
         if rows:
             plan = Plan.ranges(np.concatenate(rows))
-            token = to.remote.write(self.cache, plan, after=after or NOW)
+            token = to.remote.write(cache, plan, after=after or NOW)
             lent.transfer.writes.append((token, lent, to))
             lent.transfer.first_write = lent.transfer.first_write or time.monotonic()
         self._active.add(lent.transfer)

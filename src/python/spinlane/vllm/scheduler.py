@@ -78,8 +78,12 @@ class SchedulerSide:
         self._step.expected[request.request_id] = fault or Source(*(params[key] for key in keys))
 
     def _offer(self, request: Request, params: dict[str, Any]) -> None:
-        sends = self._settings.sends
-        if fault := _fault(params, ["transfer_id"]) if sends else "this server is a kv_consumer":
+        fault = _fault(params, ["transfer_id"])
+        if not self._settings.sends:
+            fault = "this server is a kv_consumer"
+        elif request.resumable:
+            fault = "its prompt is streamed, and may still grow"
+        if fault:
             _log.warning("request %s sends no cache: %s", request.request_id, fault)
             return
         if 0 < self._held_back < request.num_prompt_tokens and not request.skip_reading_external_kv:
