@@ -32,7 +32,7 @@ const MAX_CHECKED_PIECES: usize = 1 << 22;
 
 /// A copy or a reduction between two regions of this process, on the host or on a GPU.
 ///
-/// Pinned host memory is reached by the GPU directly. Other host memory, and a second GPU, are
+/// Pinned host memory is reached by the GPU itself, and long runs of it by a copy engine. Other host memory, and a second GPU, are
 /// reached through a pinned buffer, 4 MiB at a time.
 ///
 /// ```
@@ -261,6 +261,16 @@ impl Job {
             [for_gpu(self.source, reach.source), for_gpu(self.destination, reach.destination)];
         let sides = [0, 1].map(|side| Side::Placed(mapped[side].unwrap_or(spots[side].address)));
         let [gpu_reads, gpu_writes] = mapped.map(|address| address.is_some());
+        if let ([Some(from), Some(to)], None) = (mapped, self.how)
+            && self.source.place != self.destination.place
+        {
+            let to_host = self.destination.place == Place::Host;
+            let most_bytes = self.memories[usize::from(!to_host)].keeper.staging_bytes();
+            // SAFETY: The GPU reaches both sides, and the caller keeps them.
+            if unsafe { sequence.relay(&self.plan.0, ([from, to], to_host), most_bytes) }? {
+                return Ok(());
+            }
+        }
         if gpu_reads == gpu_writes {
             // SAFETY: That processor reaches both sides, and the caller keeps them.
             return self

@@ -123,8 +123,8 @@ impl File<'_> {
             let is_nic = key.is_some_and(|key| matches!(key.target, Target::Nic));
             match value.get_ref() {
                 _ if is_version(&name) => {}
-                DeValue::Table(table) if name.eq_ignore_ascii_case("verbs") => {
-                    self.table("verbs.", table)?;
+                DeValue::Table(table) if is_table(&name) => {
+                    self.table(&format!("{}.", name.to_ascii_lowercase()), table)?;
                 }
                 DeValue::Table(table) if is_nic => self.nic(table, origin)?,
                 DeValue::Array(list)
@@ -169,8 +169,8 @@ impl File<'_> {
                     let cause = format!("`{}` does not belong in the `{table}` table", key.name);
                     origin.error(cause).remedy("keys of the engine go above the first table")
                 }
-                None if name.eq_ignore_ascii_case("verbs") => {
-                    origin.error("`verbs` is one table").remedy("write [verbs]")
+                None if is_table(name) => {
+                    origin.error(format!("`{name}` is one table")).remedy(format!("write [{name}]"))
                 }
                 None => origin.error(Key::unknown(name)),
             });
@@ -191,6 +191,10 @@ impl File<'_> {
         self.assignments.push(Assignment { key, value: text.into(), origin });
         Ok(())
     }
+}
+
+fn is_table(name: &str) -> bool {
+    ["gpu", "verbs"].iter().any(|table| name.eq_ignore_ascii_case(table))
 }
 
 fn is_version(name: &str) -> bool {

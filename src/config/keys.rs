@@ -63,8 +63,8 @@ macro_rules! size {
 }
 
 macro_rules! time {
-    ($name:literal, $field:ident, $range:expr) => {
-        field!($name, $field, |text| time(text, $range), |&time| show_duration(time))
+    ($name:literal, $($field:ident).+, $range:expr) => {
+        field!($name, $($field).+, |text| time(text, $range), |&time| show_duration(time))
     };
 }
 
@@ -121,6 +121,9 @@ pub(super) static KEYS: &[Key] = &[
     count!("signals", signals, 1..=1 << 20),
     size!("inbox_bytes", inbox_bytes, 64 << 10..=1 << 30),
     field!("require_gpudirect", require_gpudirect, text::flag, ToString::to_string),
+    size!("gpu.staging_bytes", gpu.staging_bytes, 0..=4 << 30),
+    size!("gpu.stage_from_bytes", gpu.stage_from_bytes, 1..=1 << 40),
+    time!("gpu.spin", gpu.spin, Duration::ZERO..=HOUR),
     field!(
         "verbs.gid_index",
         verbs.gid_index,

@@ -20,6 +20,8 @@ mod text;
 pub(crate) use builder::Builder;
 pub use merge::{Configuration, Origin, Setting};
 pub(crate) use nic::{Nic, Selector};
+#[cfg(any(test, feature = "testkit"))]
+pub(crate) use settings::GpuSettings;
 pub(crate) use settings::{Drive, Idle, Settings, Transport, VerbsSettings};
 pub(crate) use text::{CoreList, nearest, write_table};
 /// For the `spinlane` command. Not part of the API.

@@ -116,6 +116,7 @@ pub(crate) struct Settings {
     pub inbox_bytes: usize,
     /// Registering GPU memory fails unless some NIC reaches it directly.
     pub require_gpudirect: bool,
+    pub gpu: GpuSettings,
     pub verbs: VerbsSettings,
 }
 
@@ -145,7 +146,29 @@ impl Default for Settings {
             signals: 4096,
             inbox_bytes: 1 << 20,
             require_gpudirect: false,
+            gpu: GpuSettings::default(),
             verbs: VerbsSettings::default(),
+        }
+    }
+}
+
+/// The settings of transfers to and from GPU memory.
+#[derive(Clone, Debug)]
+pub(crate) struct GpuSettings {
+    /// What a poller takes on a GPU, and again in pinned memory, once it stages there.
+    pub staging_bytes: usize,
+    /// Shorter transfers are not staged.
+    pub stage_from_bytes: usize,
+    /// How long after a transfer of GPU memory [`Idle::Sleep`] does not sleep.
+    pub spin: Duration,
+}
+
+impl Default for GpuSettings {
+    fn default() -> Self {
+        Self {
+            staging_bytes: 128 << 20,
+            stage_from_bytes: 1 << 20,
+            spin: Duration::from_millis(250),
         }
     }
 }

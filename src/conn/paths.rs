@@ -11,7 +11,7 @@ use crate::op::{Method, Rkeys, Route, Transfer};
 use crate::shared::defects::Defect;
 use crate::shared::{Notice, Path, PeerState};
 use crate::transport::Direction;
-use crate::wire::bulk::{MAX_GET_INDEX_BYTES, OVERHEAD_BYTES, PASS_BYTES};
+use crate::wire::bulk::{MAX_GET_INDEX_BYTES, OVERHEAD_BYTES, PASS_BYTES, Staging};
 
 /// A NIC may deliver a read of at most this many bytes with the CPU, which cannot reach a GPU.
 const CPU_DELIVERED_BYTES: u64 = 64;
@@ -23,10 +23,14 @@ const FEW_PIECES: u64 = 4;
 const STRIPE_BYTES: u64 = 1 << 20;
 
 /// What one kernel copies at most between GPUs, so that an abort waits only a moment for it.
-const LAUNCH_BYTES: u64 = 128 << 20;
+pub(super) const LAUNCH_BYTES: u64 = 128 << 20;
 
 /// Between GPUs, so many stripes come before the first with a full index, each half of the next.
 const SHORT_STRIPES: u32 = 2;
+
+/// What a GPU takes from a peer's host memory at a time, and the longest index of that.
+const FETCH_BYTES: u64 = 8 << 20;
+const FETCH_INDEX_BYTES: usize = 16 << 10;
 
 /// The longest index of a stripe that the NIC moves.
 const POST_INDEX_BYTES: usize = 16 << 10;
@@ -39,10 +43,9 @@ pub(super) fn choose(
 ) -> Result<Option<(Method, Path)>, Fault> {
     let (route, caps) = (transfer.route, peer.current_caps());
     let allows = |path: Path| forbidden(peer, settings, transfer) & path.bit() == 0;
-    let is_local_on_gpu = route.local.start.place != Place::Host;
-    let has_gpu = is_local_on_gpu || route.remote.on_gpu;
+    let [from_gpu, to_gpu] = route.are_on_gpu();
     let direct = if caps.can(route.direction) {
-        let path = if has_gpu { Path::GpuDirect } else { Path::Rdma };
+        let path = if from_gpu || to_gpu { Path::GpuDirect } else { Path::Rdma };
         let shortest = transfer.shape.map_or(transfer.bytes, |shape| shape.shortest_bytes);
         let is_packing_better = has_small_pieces(transfer, settings.verbs.pack_below_bytes);
         let is_wanted = allows(path)
@@ -52,8 +55,8 @@ pub(super) fn choose(
         let Some(nics) = nics else { return Ok(None) };
         (!nics.contains(&0)).then_some((Method::Post, path))
     } else if caps.can_map {
-        let path = if has_gpu { Path::CudaIpc } else { Path::Mapped };
-        let is_wanted = is_local_on_gpu == route.remote.on_gpu && allows(path);
+        let path = if from_gpu { Path::CudaIpc } else { Path::Mapped };
+        let is_wanted = (to_gpu || !from_gpu) && allows(path);
         let method = if is_wanted { lent_method(peer, &route) } else { Some(None) };
         let Some(method) = method else { return Ok(None) };
         method.map(|method| (method, path))
@@ -91,15 +94,30 @@ pub(super) fn keyed_nics(peer: &PeerState, route: &Route) -> Option<[u64; 2]> {
 fn lent_method(peer: &PeerState, route: &Route) -> Option<Option<Method>> {
     let Route { local, remote, .. } = route;
     let (is_lendable, answer, method) = match route.direction {
+        // Looked at first, since a new loan closes the old one's window before it is stored.
+        Direction::Write if peer.gpu_loans.mappings.is_stale(local.id, None) => return None,
         Direction::Write => (local.lendable, peer.lent.get(local.id), Method::Pull),
         Direction::Read => (remote.lendable, peer.borrowed.get(remote.region), Method::Copy),
     };
     if !is_lendable {
         return Some(None);
     }
-    let window = answer?;
-    let is_reachable = method == Method::Pull || window.start.place == local.start.place;
-    Some((is_reachable && window.rights.contains(Rights::READ)).then_some(method))
+    Some(answer?.rights.contains(Rights::READ).then_some(method))
+}
+
+/// How far a packed transfer may be staged, once it has had to start again so often.
+pub(super) fn staging(
+    peer: &PeerState,
+    settings: &Settings,
+    transfer: &Transfer,
+    restarts: u8,
+) -> Staging {
+    match (transfer.route.are_on_gpu(), restarts) {
+        _ if transfer.bytes < settings.gpu.stage_from_bytes as u64 => Staging::None,
+        ([true, true], 0) if peer.caps.can_map => Staging::Device,
+        ([true, _], 0 | 1) if peer.caps.can_map => Staging::Host,
+        _ => Staging::InSlot,
+    }
 }
 
 /// What has the control thread settle whether a source can be mapped, or fetch the peer's keys.
@@ -138,7 +156,8 @@ pub(super) fn budget(
         (Method::Post, _) => (share.min(max_piece_bytes), POST_INDEX_BYTES),
         (Method::Pack, Direction::Write) => (share.min(slot as u64), slot),
         (Method::Pack, Direction::Read) => (share.min(slot as u64), slot.min(MAX_GET_INDEX_BYTES)),
-        _ if route.local.start.place == Place::Host => (PASS_BYTES, slot),
+        _ if route.are_on_gpu() == [false, false] => (PASS_BYTES, slot),
+        _ if route.are_on_gpu() == [false, true] => (FETCH_BYTES, slot.min(FETCH_INDEX_BYTES)),
         // The GPU waits while the first index crosses, and works while the others do.
         _ => (LAUNCH_BYTES, (slot >> SHORT_STRIPES.saturating_sub(ahead))),
     };

@@ -17,11 +17,15 @@ use crate::rail::{MAX_STRIPES, Order, RailHandle, Report, Stripe};
 use crate::shared::defects::reached;
 use crate::shared::{MAX_RAILS, PeerState, bits};
 use crate::wire::Broken;
-use crate::wire::bulk::PASS_BYTES;
+use crate::wire::bulk::{PASS_BYTES, Staging};
 
 /// Among several rails, each one's window follows its own speed, so that they finish together.
 const MIN_WINDOW_BYTES: u64 = 64 << 10;
 const FIRST_WINDOW_BYTES: u64 = 256 << 10;
+
+/// Staged bytes wait for the gap between two of the model's kernels, so this many are in flight on
+/// a network, and twice as many on one host.
+const STAGED_WINDOW_BYTES: u64 = 32 << 20;
 
 /// A window grows while its stripes take less than this, and shrinks when they take twice as long.
 const BRISK_NS: u64 = 5_000_000;
@@ -379,7 +383,14 @@ impl Rails {
     pub fn carry(&mut self, cx: &Context, place: usize, op: Option<OpId>, stripe: Stripe) {
         // A GPU copies far faster than the window assumes.
         let is_copy = matches!(stripe.method, Method::Pull | Method::Copy);
-        let weight = if is_copy { stripe.bytes.min(PASS_BYTES) } else { stripe.bytes };
+        let weight = match stripe.staging {
+            _ if is_copy => stripe.bytes.min(PASS_BYTES),
+            Staging::None => stripe.bytes,
+            _ => {
+                let staged_bytes = STAGED_WINDOW_BYTES << u32::from(self.peer.caps.shares_memory);
+                stripe.bytes.div_ceil((staged_bytes / self.peer.caps.window_bytes).max(1))
+            }
+        };
         let end = self.at(place);
         if end.carried.is_empty() {
             end.moved_at = cx.now;

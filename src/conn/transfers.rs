@@ -6,15 +6,20 @@ use super::complete::{complete, fail};
 use super::paths;
 use super::rails::{RailEnd, Rails};
 use crate::error::Fault;
-use crate::memory::batch::{Batch, Piece};
+use crate::gpu::copier::MAX_LAYERS;
+use crate::memory::batch::{Batch, Piece, Repeat};
 use crate::memory::plan::Cursor;
 use crate::op::{Context, Method, Op, OpId, Progress, Queue, State, Work};
 use crate::rail::{MAX_STRIPES, Stripe};
 use crate::shared::defects::{Defect, reached};
 use crate::shared::{Path, PeerState};
+use crate::wire::bulk::Staging;
 
 /// A transfer this long would not stay in the caches.
 const STREAMING_BYTES: u64 = 4 << 20;
+
+/// A transfer leaves its direct path or a peer's staging on the GPU, and then that on the host.
+const MAX_RESTARTS: u8 = 2;
 
 /// In a mask of rails to fence: any rail will do.
 const ANY_RAIL: u64 = 1 << 63;
@@ -128,7 +133,8 @@ impl Transfers {
             };
             progress.unfenced &= !covered;
             progress.stripes += 1;
-            rails.carry(cx, place, Some(id), Stripe::fence(Some(route)));
+            let fence = Stripe { loan: progress.loan, ..Stripe::fence(Some(route)) };
+            rails.carry(cx, place, Some(id), fence);
             return Ok(Turn::Taken);
         }
         let Ok(among) = self.rails_for(cx, rails, id, method) else {
@@ -147,13 +153,36 @@ impl Transfers {
             (method, cx.ops[id].path) = (Method::Pack, Some(Path::Packed));
             (batch, cursor) = cut(&cx.ops[id], rails, place, method);
         }
-        let (progress, bytes) = (&mut cx.ops[id].progress, batch.bytes());
+        let (mut repeat, mut staging) = (Repeat::NONE, Staging::None);
+        if let [from_gpu @ true, _] | [from_gpu, true] = route.are_on_gpu() {
+            cx.gpus.used_at = cx.now;
+            if method == Method::Pack {
+                let restarts = cx.ops[id].progress.restarts;
+                staging = paths::staging(&self.peer, &cx.shared.settings, &transfer, restarts);
+            } else if let Some(shape) =
+                transfer.shape.filter(|_| from_gpu && method != Method::Post)
+            {
+                repeat =
+                    shape.get().repeat(&mut cursor, batch, MAX_LAYERS as u64, paths::LAUNCH_BYTES);
+            }
+        }
+        let (progress, bytes) = (&mut cx.ops[id].progress, batch.bytes() * (1 + repeat.more));
         progress.cursor = cursor;
         progress.unissued_bytes -= bytes;
         progress.stripes += 1;
         let (is_last, streaming) =
             (progress.unissued_bytes == 0, transfer.bytes >= STREAMING_BYTES);
-        let stripe = Stripe { method, route: Some(route), batch, bytes, is_last, streaming };
+        let stripe = Stripe {
+            method,
+            route: Some(route),
+            batch,
+            repeat,
+            staging,
+            loan: 0,
+            bytes,
+            is_last,
+            streaming,
+        };
         carry(cx, rails, place, id, stripe);
         Ok(Turn::Taken)
     }
@@ -169,6 +198,10 @@ impl Transfers {
                     (op.progress.method, op.path) = (Some(method), Some(path));
                     op.progress.awaits_loan = false;
                     op.progress.needs_fence = paths::needs_fence(&self.peer, method, &transfer);
+                    if method == Method::Copy {
+                        let region = transfer.route.remote.region;
+                        op.progress.loan = self.peer.gpu_loans.numbers.get(region.index());
+                    }
                 }
                 None => self.await_loan(cx, id),
             }
@@ -236,12 +269,12 @@ impl Transfers {
         if method != Method::Fence {
             op.stamp = cx.now;
         }
-        match (result, method) {
-            (Ok(()), _) => {}
-            (Err(Fault::PathForbidden), Method::Pull | Method::Post) => {
+        match result {
+            Ok(()) => {}
+            Err(Fault::PathForbidden) if op.progress.restarts < MAX_RESTARTS => {
                 op.progress.must_restart = true
             }
-            (Err(fault), _) => return self.abort(cx, id, fault),
+            Err(fault) => return self.abort(cx, id, fault),
         }
         self.advance(cx, id);
     }
@@ -361,6 +394,9 @@ fn restart(op: &mut Op) {
     reached("restart");
     (transfer.forbidden, op.path) = (transfer.forbidden | !Path::Packed.bit(), None);
     // What a NIC has written already must not land after the transfer's success.
-    let (unissued_bytes, Progress { started_at, unfenced, .. }) = (transfer.bytes, op.progress);
-    op.progress = Progress { unissued_bytes, started_at, unfenced, ..Progress::default() };
+    let (unissued_bytes, Progress { started_at, unfenced, restarts, .. }) =
+        (transfer.bytes, op.progress);
+    let restarts = restarts + 1;
+    op.progress =
+        Progress { unissued_bytes, started_at, unfenced, restarts, ..Progress::default() };
 }

@@ -128,8 +128,15 @@ impl Channel {
     /// The descriptors that came with the last message, or `None` if this process had no room
     /// for them.
     pub fn take_fds<const N: usize>(&mut self) -> Result<Option<[OwnedFd; N]>, Fault> {
+        Ok(self.take_fd_list(N)?.and_then(|fds| fds.try_into().ok()))
+    }
+
+    /// As [`take_fds`](Self::take_fds), for a number that the message gave.
+    pub fn take_fd_list(&mut self, count: usize) -> Result<Option<Vec<OwnedFd>>, Fault> {
         match self.input_fds.first().map(Vec::len) {
-            Some(count) if count <= N => Ok(self.input_fds.remove(0).try_into().ok()),
+            Some(came) if came <= count => {
+                Ok(Some(self.input_fds.remove(0)).filter(|_| came == count))
+            }
             _ => Err(Fault::Protocol),
         }
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Sender;
 
 use super::chores::Chores;
-use super::lending::Borrowed;
+use super::lending::Lending;
 use super::nic::OpenNic;
 use super::rails::Built;
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
@@ -29,7 +29,7 @@ use crate::worker::Workers;
 pub(crate) const MAX_NEWS: usize = 4096;
 
 /// How many peers' memory is mapped or unmapped at a time.
-const MAPPERS: usize = 16;
+pub(super) const MAPPERS: usize = 16;
 
 pub(crate) struct Desk {
     pub workers: Arc<Workers>,
@@ -66,14 +66,10 @@ pub(super) enum Order {
         rail: u32,
         outcome: Result<Built>,
     },
-    Mapped {
+    /// Goes on with a loan after a chore. Dropping it may block.
+    Loan {
         session: u64,
-        region: Id,
-        outcome: Result<Borrowed>,
-    },
-    Unmapped {
-        session: u64,
-        region: Id,
+        step: Box<dyn FnOnce(&mut Lending) + Send>,
     },
     Stop,
 }
@@ -147,7 +143,9 @@ struct Shelf {
 pub(crate) enum Lendable {
     Memfd(Arc<OwnedFd>, u64),
     /// An export for each segment, and what keeps their allocations alive.
-    Gpu(Arc<[IpcExport]>, Hold),
+    Ipc(Arc<[IpcExport]>, Hold),
+    /// Segments from `cuMemMap`, whose mappings are looked up for each loan.
+    Vmm(Arc<Device>, Arc<[(u64, u64)]>, Hold),
 }
 
 /// A share in a memory's owner. Give it to [`Desk::release`], since its drop may run any code.
@@ -402,6 +400,7 @@ impl Desk {
                 self.workers.add_copier(worker, ordinal, copier);
             }
             gpus.push(ordinal);
+            self.workers.has_gpu.get_or_init(|| ());
         }
         Ok(())
     }

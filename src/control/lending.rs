@@ -4,7 +4,6 @@
 //! memory does not: its owner is held until the borrower has returned it, or has ended its side
 //! of the Unix socket, which it does only after unmapping everything, or by dying.
 
-use std::any::Any;
 use std::collections::{HashMap, VecDeque};
 use std::mem::take;
 use std::net::Shutdown;
@@ -12,90 +11,113 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, Sender};
+
 use super::channel::{Channel, NO_ROOM_FOR_FDS};
 use super::chores::Chores;
-use super::desk::{Desk, Hold, Lendable, Order};
+use super::desk::{Desk, Hold, Lendable, MAPPERS, Order};
+use super::import::{Import, Lender};
 use super::message::{Loan, LoanMessage, Message};
 use super::socket::Socket;
 use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::gpu::{Device, IpcExport, PinnedRecalls};
+use crate::gpu::{Device, Mappings};
+use crate::memory::Rights;
 use crate::memory::id::Id;
 use crate::memory::recall::PeerRecalls;
-use crate::memory::segments::{MAX_SEGMENTS, Segments, View};
 use crate::memory::window::Window;
-use crate::memory::{Place, Rights};
 use crate::shared::PeerState;
 use crate::sync::lock;
-use crate::sys::os::memory::Mapping;
+use crate::sys::os::unix::MAX_FDS;
 
-/// How long a region takes the packed path after its borrower had no descriptor free.
+/// How long a region takes the packed path after its loan failed for a passing reason.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// How often all lent mappings are checked, so that a server that sleeps gets its memory back.
+const CHECK_EVERY: Duration = Duration::from_millis(200);
+
 pub(super) struct Lending {
-    desk: Arc<Desk>,
+    courier: Courier,
     state: Arc<PeerState>,
-    session: u64,
     pub channel: Channel,
-    /// By index: our regions that the peer has been told of.
-    lent: HashMap<usize, Id>,
-    /// The GPU regions that it may have mapped.
-    holds: HashMap<Id, Hold>,
-    /// By index: its regions that we have been told of, and their mappings once they are made.
-    borrowed: HashMap<usize, (Id, Option<Borrowed>)>,
+    /// By index: our regions that the peer has been told of, and the number of that loan.
+    lent: HashMap<usize, (Id, u64)>,
+    last_number: u64,
+    /// One for each loan of GPU memory that it may have mapped.
+    holds: HashMap<Id, Vec<Hold>>,
     /// Our regions that it could not take for now, and since when.
     put_off: VecDeque<(Instant, Id)>,
+    checked_at: Instant,
+    /// Answers its requests for descriptors in order, and how many it has yet to.
+    exporter: Arc<Chores>,
+    exports_owed: usize,
+    /// By index: its regions that we have been told of.
+    borrowed: HashMap<usize, Borrowed>,
+    /// The imports that wait for descriptors, in the order in which they asked.
+    awaiting_fds: VecDeque<Sender<Result<Vec<OwnedFd>>>>,
+    lender: Option<Arc<Lender>>,
     leash: Arc<Leash>,
 }
 
-/// A peer's region, mapped here. Dropping it may block.
-pub(super) struct Borrowed {
-    window: Window,
-    _mapping: Box<dyn Any + Send>,
+/// Brings the end of a chore back to a session's loans.
+#[derive(Clone)]
+struct Courier {
+    desk: Arc<Desk>,
+    session: u64,
+}
+
+impl Courier {
+    fn send(&self, step: impl FnOnce(&mut Lending) + Send + 'static) {
+        self.desk.order(Order::Loan { session: self.session, step: Box::new(step) });
+    }
+}
+
+struct Borrowed {
+    region: Id,
+    number: u64,
+    mapped: Option<Mapped>,
+    /// A bit for each GPU that has asked for it since.
+    gpus: u64,
+}
+
+/// Dropping it may block.
+#[derive(Clone)]
+struct Mapped {
+    import: Arc<Import>,
     unmapped: Arc<Unmapped>,
 }
 
-/// What follows the end of a mapping. A GPU's may outlast its [`Borrowed`].
+/// What follows the end of a mapping. A GPU's may outlast its [`Import`].
 struct Unmapped {
     /// Set once the lender waits to hear of it.
-    order: Mutex<Option<(Arc<Desk>, Order)>>,
-    leash: Arc<Leash>,
+    returned: Mutex<Option<(Courier, Id)>>,
+    _leash: Arc<Leash>,
 }
 
 impl Drop for Unmapped {
     fn drop(&mut self) {
-        if let Some((desk, order)) = lock(&self.order).take() {
-            desk.order(order);
+        if let Some((courier, region)) = lock(&self.returned).take() {
+            courier.send(move |lending| lending.send(LoanMessage::Returned { region }));
         }
     }
 }
 
 /// Ends our side of the Unix socket when the last mapping has gone.
-struct Leash {
-    socket: Arc<Socket>,
-    /// From the first mapping of GPU memory on.
-    pinned: Mutex<Option<PinnedRecalls>>,
-}
+struct Leash(Arc<Socket>);
 
 impl Drop for Leash {
     fn drop(&mut self) {
-        self.socket.hang_up(Shutdown::Write);
+        self.0.hang_up(Shutdown::Write);
     }
 }
 
 /// A withdrawn region on its way through the worker's barrier.
-struct Returning {
-    desk: Arc<Desk>,
-    session: u64,
-    region: Id,
-    borrowed: Option<Borrowed>,
-}
+struct Returning(Courier, Id, Option<Mapped>);
 
 impl Drop for Returning {
     fn drop(&mut self) {
-        let Some(borrowed) = self.borrowed.take() else { return };
-        let order = Order::Unmapped { session: self.session, region: self.region };
-        *lock(&borrowed.unmapped.order) = Some((self.desk.clone(), order));
-        self.desk.mappers.add(move || drop(borrowed));
+        let Some(mapped) = self.2.take() else { return };
+        *lock(&mapped.unmapped.returned) = Some((self.0.clone(), self.1));
+        self.0.desk.mappers.add(move || drop(mapped));
     }
 }
 
@@ -104,53 +126,122 @@ impl Lending {
         if let Some(fd) = lock(&state.recalls_fd).take() {
             channel.send_with(&Message::Loan(LoanMessage::Recalls), vec![fd.into()]);
         }
-        let leash = Arc::new(Leash { socket: channel.socket.clone(), pinned: Mutex::new(None) });
-        let (lent, holds, borrowed, put_off) = Default::default();
-        Self { desk, state, session, channel, lent, holds, borrowed, put_off, leash }
+        Self {
+            state,
+            lent: HashMap::new(),
+            last_number: 0,
+            holds: HashMap::new(),
+            put_off: VecDeque::new(),
+            checked_at: Instant::now(),
+            exporter: Chores::new("spinlane-export", 1, desk.cores.clone()),
+            exports_owed: 0,
+            borrowed: HashMap::new(),
+            awaiting_fds: VecDeque::new(),
+            lender: None,
+            leash: Arc::new(Leash(channel.socket.clone())),
+            courier: Courier { desk, session },
+            channel,
+        }
+    }
+
+    fn desk(&self) -> &Arc<Desk> {
+        &self.courier.desk
     }
 
     fn send(&mut self, message: LoanMessage) {
         self.channel.send(&Message::Loan(message));
     }
 
-    /// Offers a region once. If it cannot be lent, the peer answers that it has not mapped it.
-    pub fn lend(&mut self, region: Id) {
-        match self.lent.get(&region.index()) {
-            Some(&known) if known >= region => return,
-            // The order to withdraw it is still on its way.
-            Some(&older) => self.withdraw(older),
-            None => {}
-        }
-        self.lent.insert(region.index(), region);
-        let lendable = self.desk.lendable(region).filter(|_| self.state.recalls.is_some());
-        let (loan, fds) = match lendable {
-            Some(Lendable::Memfd(fd, len)) => (Loan::Memfd { len }, vec![fd]),
-            Some(Lendable::Gpu(exports, hold)) => {
-                self.holds.insert(region, hold);
-                self.channel.attach(&postcard::to_stdvec(&*exports).expect("they are plain data"));
-                (Loan::Gpu, Vec::new())
-            }
-            None => (Loan::None, Vec::new()),
-        };
-        self.channel.send_with(&Message::Loan(LoanMessage::Lend { region, loan }), fds);
+    fn attach(&mut self, export: &(impl serde::Serialize + ?Sized)) {
+        self.channel.attach(&postcard::to_stdvec(export).expect("it is plain data"));
     }
 
+    /// Offers a region, unless the peer knows it as it is now. If it cannot be lent, the peer
+    /// answers that it has not mapped it.
+    pub fn lend(&mut self, region: Id) {
+        match self.lent.get(&region.index()) {
+            Some(&(known, _)) if known == region && self.has_moved(region) => {
+                self.take_back(region)
+            }
+            Some(&(known, _)) if known >= region => return,
+            // The order to withdraw it is still on its way.
+            Some(&(older, _)) => self.withdraw(older),
+            None => {}
+        }
+        self.last_number += 1;
+        let number = self.last_number;
+        self.lent.insert(region.index(), (region, number));
+        let lendable = self.desk().lendable(region).filter(|_| self.state.recalls.is_some());
+        let (mut mappings, mut fds) = (None, Vec::new());
+        let (loan, hold) = match lendable {
+            Some(Lendable::Memfd(fd, len)) => {
+                fds.push(fd);
+                (Loan::Memfd { len }, None)
+            }
+            Some(Lendable::Ipc(exports, hold)) => {
+                self.attach(&*exports);
+                (Loan::Ipc, Some(hold))
+            }
+            Some(Lendable::Vmm(device, ranges, hold)) => match device.export_vmm(&ranges) {
+                Ok((export, found)) => {
+                    self.attach(&export);
+                    mappings = Some((number, Arc::new(found)));
+                    (Loan::Vmm, Some(hold))
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "a region takes the packed path for now");
+                    self.put_off.push_back((Instant::now(), region));
+                    self.desk().release(hold);
+                    (Loan::None, None)
+                }
+            },
+            None => (Loan::None, None),
+        };
+        hold.into_iter().for_each(|hold| self.holds.entry(region).or_default().push(hold));
+        self.set_mappings(region, mappings);
+        self.channel.send_with(&Message::Loan(LoanMessage::Lend { region, number, loan }), fds);
+    }
+
+    fn has_moved(&self, region: Id) -> bool {
+        self.state.gpu_loans.mappings.get(region).is_some_and(|mappings| !mappings.are_current())
+    }
+
+    fn set_mappings(&self, region: Id, mappings: Option<(u64, Arc<Mappings>)>) {
+        #[allow(unsafe_code)]
+        // SAFETY: A worker returns what goes through its barrier only between passes.
+        let old = unsafe { self.state.gpu_loans.mappings.set(region, mappings) };
+        old.into_iter().for_each(|old| self.desk().workers.barrier(&self.state, Box::new(old)));
+    }
+
+    /// The region has gone.
     pub fn withdraw(&mut self, region: Id) {
-        if self.lent.get(&region.index()) == Some(&region) {
+        self.take_back(region);
+        self.set_mappings(region, None);
+    }
+
+    /// Ends a loan. The next transfer that needs the region makes another.
+    fn take_back(&mut self, region: Id) {
+        if self.lent.get(&region.index()).is_some_and(|&(known, _)| known == region) {
             self.lent.remove(&region.index());
             self.state.lent.close(region);
             self.send(LoanMessage::Withdraw { region });
+            self.ask_again();
         }
     }
 
+    /// A transfer that waited for a loan that has ended has missed it.
+    fn ask_again(&self) {
+        self.desk().workers.refuse_borrow(&self.state, Id::NONE);
+    }
+
     pub fn ask(&mut self, region: Id, grant: Id) {
-        if !self.has_heard_of(region) {
+        if self.heard_of(region).is_none() {
             self.send(LoanMessage::Ask { region, grant });
         }
     }
 
-    fn has_heard_of(&self, region: Id) -> bool {
-        self.borrowed.get(&region.index()).is_some_and(|&(known, _)| known == region)
+    fn heard_of(&mut self, region: Id) -> Option<&mut Borrowed> {
+        self.borrowed.get_mut(&region.index()).filter(|borrowed| borrowed.region == region)
     }
 
     pub fn receive(&mut self, message: LoanMessage) -> Result<(), Fault> {
@@ -165,10 +256,20 @@ impl Lending {
                     _ => self.send(LoanMessage::Deny { grant }),
                 }
             }
-            LoanMessage::Deny { grant } => self.desk.workers.refuse_borrow(&self.state, grant),
-            LoanMessage::Lend { region, loan } => self.borrow(region, loan)?,
-            LoanMessage::Answer { region, is_mapped } => {
-                if self.lent.get(&region.index()) == Some(&region) {
+            LoanMessage::Deny { grant } => self.desk().workers.refuse_borrow(&self.state, grant),
+            LoanMessage::Lend { region, number, loan } => self.borrow(region, number, loan)?,
+            LoanMessage::AskFds { region, first } => self.export(region, first)?,
+            LoanMessage::Fds { count } => {
+                let refused = |kind, cause| Error::new(kind, "map a region", cause);
+                let fds = match count {
+                    0 => Err(refused(ErrorKind::Unsupported, "its owner cannot export it")),
+                    _ => (self.channel.take_fd_list(count)?)
+                        .ok_or_else(|| refused(ErrorKind::Limit, NO_ROOM_FOR_FDS)),
+                };
+                self.awaiting_fds.pop_front().ok_or(Fault::Protocol)?.send(fds).ok();
+            }
+            LoanMessage::Answer { region, number, is_mapped } => {
+                if self.lent.get(&region.index()) == Some(&(region, number)) {
                     let rights = if is_mapped { Rights::READ } else { Rights::NONE };
                     if self.state.lent.get(region).is_some() {
                         return Err(Fault::Protocol);
@@ -180,27 +281,29 @@ impl Lending {
                     self.let_go(region);
                 }
             }
-            LoanMessage::Later { region } => {
-                self.receive(LoanMessage::Answer { region, is_mapped: false })?;
-                if self.lent.get(&region.index()) == Some(&region) {
+            LoanMessage::Later { region, number } => {
+                self.receive(LoanMessage::Answer { region, number, is_mapped: false })?;
+                if self.lent.get(&region.index()) == Some(&(region, number)) {
                     self.put_off.push_back((Instant::now(), region));
                 }
             }
-            LoanMessage::Withdraw { region } if self.has_heard_of(region) => {
-                self.state.borrowed.close(region);
+            LoanMessage::Withdraw { region } => {
+                self.heard_of(region).ok_or(Fault::Protocol)?;
+                self.close_windows(region);
                 // A mapping that is still being made is returned when it is there.
-                if let Some((_, Some(borrowed))) = self.borrowed.remove(&region.index()) {
-                    self.desk
-                        .workers
-                        .barrier(&self.state, Box::new(self.returning(region, borrowed)));
-                }
-                // A read that waited for this loan has missed it, and has to ask again.
-                self.desk.workers.refuse_borrow(&self.state, Id::NONE);
+                let mapped = self.borrowed.remove(&region.index()).and_then(|it| it.mapped);
+                let returning = Returning(self.courier.clone(), region, mapped);
+                self.desk().workers.barrier(&self.state, Box::new(returning));
+                self.ask_again();
             }
-            LoanMessage::Withdraw { .. } => return Err(Fault::Protocol),
             LoanMessage::Returned { region } => self.let_go(region),
         }
         Ok(())
+    }
+
+    fn close_windows(&self, region: Id) {
+        self.state.borrowed.close(region);
+        self.state.gpu_loans.close(region);
     }
 
     fn map_recalls(&mut self) -> Result<(), Fault> {
@@ -208,8 +311,11 @@ impl Lending {
             Some([fd]) => PeerRecalls::map(fd, self.state.terms.max_grants as usize),
             None => Err(Error::new(ErrorKind::Limit, "borrow memory", NO_ROOM_FOR_FDS)),
         };
-        match mapped {
-            Ok(table) => self.state.peer_recalls.set(Arc::new(table)).or(Err(Fault::Protocol))?,
+        match mapped.map(Arc::new) {
+            Ok(recalls) => {
+                self.state.peer_recalls.set(recalls.clone()).or(Err(Fault::Protocol))?;
+                self.lender = Some(Arc::new(Lender { recalls, pinned: Mutex::default() }));
+            }
             Err(error) => {
                 tracing::warn!(peer = self.state.name, %error, "its memory takes the packed path")
             }
@@ -218,96 +324,142 @@ impl Lending {
     }
 
     fn let_go(&mut self, region: Id) {
-        if let Some(hold) = self.holds.remove(&region) {
-            self.desk.release(hold);
+        let Some(holds) = self.holds.get_mut(&region) else { return };
+        self.courier.desk.release(holds.pop());
+        if holds.is_empty() {
+            self.holds.remove(&region);
         }
     }
 
-    fn returning(&self, region: Id, borrowed: Borrowed) -> Returning {
-        let (desk, session) = (self.desk.clone(), self.session);
-        Returning { desk, session, region, borrowed: Some(borrowed) }
+    /// Sends the descriptors of a region's next mappings. Each takes the worker a millisecond.
+    fn export(&mut self, region: Id, first: usize) -> Result<(), Fault> {
+        // An import asks for one list at a time, and may fail before that comes.
+        if self.exports_owed > MAPPERS + self.desk().workers.settings.max_regions {
+            return Err(Fault::Protocol);
+        }
+        self.exports_owed += 1;
+        let is_lent = self.lent.get(&region.index()).is_some_and(|&(known, _)| known == region);
+        let mappings = self.state.gpu_loans.mappings.get(region).filter(|_| is_lent);
+        let courier = self.courier.clone();
+        self.exporter.add(move || {
+            let exported = mappings.map(|mappings| mappings.export(first, MAX_FDS)).transpose();
+            let note = |error: &Error| tracing::warn!(%error, "a region takes the packed path");
+            let fds = exported.inspect_err(note).ok().flatten().unwrap_or_default();
+            courier.send(move |lending| {
+                lending.exports_owed -= 1;
+                let message = Message::Loan(LoanMessage::Fds { count: fds.len() });
+                lending.channel.send_with(&message, fds.into_iter().map(Arc::new).collect());
+            });
+        });
+        Ok(())
     }
 
-    fn borrow(&mut self, region: Id, loan: Loan) -> Result<(), Fault> {
+    fn borrow(&mut self, region: Id, number: u64, loan: Loan) -> Result<(), Fault> {
         if region == Id::NONE
             || region.index() >= self.state.terms.max_regions as usize
             || self.borrowed.contains_key(&region.index())
         {
             return Err(Fault::Protocol);
         }
-        self.borrowed.insert(region.index(), (region, None));
+        self.borrowed.insert(region.index(), Borrowed { region, number, mapped: None, gpus: 0 });
         let fd = match loan {
             Loan::Memfd { .. } => self.channel.take_fds()?.map(|[fd]| fd),
             _ => None,
         };
-        if fd.is_none() && matches!(loan, Loan::Memfd { .. }) {
-            let (peer, cause) = (&self.state.name, NO_ROOM_FOR_FDS);
-            tracing::warn!(peer, cause, "a region takes the packed path for now; raise ulimit -n");
-            self.send(LoanMessage::Later { region });
-            self.mapped_as(region, Window::REFUSED);
-            return Ok(());
-        }
-        let (desk, leash, session) = (self.desk.clone(), self.leash.clone(), self.session);
-        let (recalls, attached) =
-            (self.state.peer_recalls.get().cloned(), self.channel.take_attachment());
-        self.desk.mappers.add(move || {
-            let unmapped = Arc::new(Unmapped { order: Mutex::new(None), leash });
-            let mapped = match (loan, fd, recalls) {
-                (Loan::Memfd { len }, Some(fd), Some(_)) => map_host(fd, len),
-                (Loan::Gpu, _, Some(recalls)) => map_gpu(&desk, &attached, &recalls, &unmapped),
-                _ => Err(Error::new(ErrorKind::Unsupported, "map a region", "it is not lent")),
+        let (courier, attached) = (self.courier.clone(), self.channel.take_attachment());
+        let unmapped =
+            Arc::new(Unmapped { returned: Mutex::new(None), _leash: self.leash.clone() });
+        let with = self.lender.clone().map(|lender| (lender, unmapped.clone() as _));
+        self.desk().mappers.add(move || {
+            let refused = |kind, cause| Err(Error::new(kind, "map a region", cause));
+            let imported = match (loan, fd, with) {
+                (Loan::Memfd { .. }, None, _) => refused(ErrorKind::Limit, NO_ROOM_FOR_FDS),
+                (Loan::Memfd { len }, Some(fd), Some(with)) => Import::of_memfd(fd, len, with),
+                (Loan::Ipc, _, Some(with)) => Import::by_ipc(&courier.desk, &attached, with),
+                (Loan::Vmm, _, Some(with)) => {
+                    Import::by_vmm(&courier.desk, &attached, fds_of(&courier, region), with)
+                }
+                _ => refused(ErrorKind::Unsupported, "it is not lent"),
             };
-            let outcome =
-                mapped.map(|(window, mapping)| Borrowed { window, _mapping: mapping, unmapped });
-            desk.order(Order::Mapped { session, region, outcome });
+            let outcome = imported
+                .map(|(import, window)| (Mapped { import: Arc::new(import), unmapped }, window));
+            courier.send(move |lending| lending.mapped(region, number, outcome));
         });
         Ok(())
     }
 
-    pub fn mapped(&mut self, region: Id, outcome: Result<Borrowed>) {
-        let is_wanted = self.has_heard_of(region);
-        let (window, is_mapped) = match outcome {
-            Ok(borrowed) if !is_wanted => return drop(self.returning(region, borrowed)),
-            Ok(borrowed) => {
-                let window = borrowed.window;
-                self.borrowed.insert(region.index(), (region, Some(borrowed)));
-                (window, true)
+    fn mapped(&mut self, region: Id, number: u64, outcome: Result<(Mapped, Window)>) {
+        let (state, courier) = (self.state.clone(), self.courier.clone());
+        let wanted = self.heard_of(region).filter(|borrowed| borrowed.number == number);
+        let (is_wanted, peer) = (wanted.is_some(), &state.name);
+        let answer = |is_mapped| LoanMessage::Answer { region, number, is_mapped };
+        let (window, answer) = match (outcome, wanted) {
+            (Ok((mapped, _)), None) => return drop(Returning(courier, region, Some(mapped))),
+            (Ok((mapped, window)), Some(borrowed)) => {
+                borrowed.mapped = Some(mapped);
+                (window, answer(true))
             }
-            Err(error) => {
-                tracing::info!(peer = self.state.name, %error, "a region takes the packed path");
-                (Window::REFUSED, false)
+            (Err(error), _) if error.kind() == ErrorKind::Limit => {
+                tracing::warn!(peer, %error, "a region takes the packed path for now; raise ulimit -n");
+                (Window::REFUSED, LoanMessage::Later { region, number })
+            }
+            (Err(error), _) => {
+                tracing::info!(peer, %error, "a region takes the packed path");
+                (Window::REFUSED, answer(false))
             }
         };
         if is_wanted {
-            self.mapped_as(region, window);
+            state.gpu_loans.numbers.raise(region.index(), number);
+            state.borrowed.open(region, window);
+            state.attend();
         }
-        self.send(LoanMessage::Answer { region, is_mapped });
+        self.send(answer);
     }
 
-    fn mapped_as(&self, region: Id, window: Window) {
-        self.state.borrowed.open(region, window);
-        self.state.attend();
+    /// Lets one more GPU read a region that is mapped.
+    pub fn import_on(&mut self, region: Id, gpu: u32) {
+        let courier = self.courier.clone();
+        let Some(borrowed) = self.heard_of(region).filter(|it| it.gpus & 1 << gpu == 0) else {
+            return;
+        };
+        let Some(mapped) = borrowed.mapped.clone() else { return };
+        let number = borrowed.number;
+        borrowed.gpus |= 1 << gpu;
+        self.desk().mappers.add(move || {
+            let window =
+                Device::open(gpu).and_then(|it| mapped.import.window_on(&courier.desk, &it));
+            let note =
+                |error: &Error| tracing::warn!(%error, gpu, "a region takes the packed path");
+            let window = window.inspect_err(note).unwrap_or(Window::REFUSED);
+            courier.send(move |lending| {
+                if lending.heard_of(region).is_some_and(|borrowed| borrowed.number == number) {
+                    lending.state.gpu_loans.open(gpu, region, window);
+                    lending.state.attend();
+                }
+            });
+        });
     }
 
-    /// Withdraws the loans that the peer could not take a while ago, so that the next transfer
-    /// makes them again.
+    /// Ends the loans that the peer could not take a while ago, and those whose memory has changed.
     pub fn tick(&mut self, now: Instant) {
         while let Some(&(at, region)) = self.put_off.front()
             && now >= at + RETRY_AFTER
         {
             self.put_off.pop_front();
-            self.withdraw(region);
+            self.take_back(region);
         }
-    }
-
-    pub fn unmapped(&mut self, region: Id) {
-        self.send(LoanMessage::Returned { region });
+        if now >= self.checked_at + CHECK_EVERY {
+            self.checked_at = now;
+            let moved: Vec<_> =
+                self.holds.keys().filter(|&&it| self.has_moved(it)).copied().collect();
+            moved.into_iter().for_each(|region| self.take_back(region));
+        }
     }
 
     /// Ends all loans, although a worker may be using them now.
     pub fn end_behind_barrier(self: Box<Self>) {
-        let (workers, state) = (self.desk.workers.clone(), self.state.clone());
-        self.borrowed.values().for_each(|&(region, _)| _ = state.borrowed.close(region));
+        let (workers, state) = (self.desk().workers.clone(), self.state.clone());
+        self.borrowed.values().for_each(|borrowed| self.close_windows(borrowed.region));
         workers.barrier(&state, self);
     }
 }
@@ -317,12 +469,12 @@ impl Drop for Lending {
     fn drop(&mut self) {
         let (borrowed, holds) = (take(&mut self.borrowed), take(&mut self.holds));
         if !borrowed.is_empty() {
-            self.desk.mappers.add(move || drop(borrowed));
+            self.desk().mappers.add(move || drop(borrowed));
         }
         if !holds.is_empty() {
             // A frozen borrower keeps this thread for as long as it stays frozen.
             let socket = self.channel.socket.clone();
-            Chores::new("spinlane-loan", 1, self.desk.cores.clone()).add(move || {
+            Chores::new("spinlane-loan", 1, self.desk().cores.clone()).add(move || {
                 socket.wait_for_end();
                 drop(holds);
             });
@@ -330,49 +482,26 @@ impl Drop for Lending {
     }
 }
 
-/// A window, and what keeps it valid.
-type Mapped = (Window, Box<dyn Any + Send>);
-
-fn map_host(fd: OwnedFd, len: u64) -> Result<Mapped> {
-    let mapping = Mapping::peer(fd, len as usize)?;
-    mapping.populate()?;
-    let start = View::at(mapping.range().0, Place::Host);
-    Ok((Window { start, len, rights: Rights::READ }, Box::new(mapping)))
-}
-
-/// Maps it for a GPU that the engine already uses, if it can: another would cost a CUDA context.
-fn map_gpu(
-    desk: &Desk,
-    attached: &[u8],
-    recalls: &Arc<PeerRecalls>,
-    unmapped: &Arc<Unmapped>,
-) -> Result<Mapped> {
-    let malformed =
-        || Error::new(ErrorKind::BadDescriptor, "map a region", "its segments are not valid");
-    // Counted first, so that no more are made than a region has.
-    let (count, _) = postcard::take_from_bytes::<usize>(attached).map_err(|_| malformed())?;
-    let exports = (count <= MAX_SEGMENTS).then(|| postcard::from_bytes(attached).ok()).flatten();
-    let exports: Vec<IpcExport> = exports.ok_or_else(malformed)?;
-    let export = exports.first().ok_or_else(malformed)?;
-    let mut devices = desk.gpus().into_iter().map(Device::open).collect::<Result<Vec<_>>>()?;
-    devices.sort_by_key(|device| device.uuid() != export.uuid);
-    let device = match devices.into_iter().next() {
-        Some(device) => device,
-        None => Device::by_uuid(export.uuid)?,
+/// For a chore: the descriptor of each of a region's mappings in turn, given how many there are.
+/// The lender exports one list while the last is imported, and neither has many open.
+fn fds_of(courier: &Courier, region: Id) -> impl FnMut(usize) -> Result<OwnedFd> {
+    let ask = move |first| -> Receiver<Result<Vec<OwnedFd>>> {
+        let (reply, answer) = crossbeam_channel::bounded(1);
+        courier.send(move |lending| {
+            lending.awaiting_fds.push_back(reply);
+            lending.send(LoanMessage::AskFds { region, first });
+        });
+        answer
     };
-    if let pinned @ None = &mut *lock(&unmapped.leash.pinned) {
-        *pinned = Some(device.pin_recalls(recalls)?);
+    let (mut fds, mut received, mut asked) = (VecDeque::new(), 0, None);
+    move |count| {
+        let gone = || Error::new(ErrorKind::Closed, "map a region", "its owner has gone");
+        if fds.is_empty() {
+            let answer = asked.take().unwrap_or_else(|| ask(received));
+            fds = answer.recv().map_err(|_| gone())??.into();
+            received += fds.len();
+            asked = (received < count).then(|| ask(received));
+        }
+        fds.pop_front().ok_or_else(gone)
     }
-    let (imports, ranges) = device.import_all(&exports, unmapped.clone())?;
-    desk.use_gpu(&device)?;
-    let (segments, place) =
-        (Arc::new(Segments::new(&ranges).ok_or_else(malformed)?), Place::Gpu(device.ordinal()));
-    let start = match ranges[..] {
-        [(address, _)] => View::at(address, place),
-        _ => View::of(&segments, place),
-    };
-    #[allow(unsafe_code)]
-    // SAFETY: The table goes with the mappings.
-    let window = unsafe { Window::new(start, segments.bytes(), Rights::READ) };
-    Ok((window, Box::new((imports, segments))))
 }

@@ -126,17 +126,30 @@ pub(super) enum LoanMessage {
     Deny {
         grant: Id,
     },
+    /// The numbers of one side's loans rise from 1.
     Lend {
         region: Id,
+        number: u64,
         loan: Loan,
+    },
+    /// For the descriptors of the next mappings of a [`Loan::Vmm`]. Answers come in order.
+    AskFds {
+        region: Id,
+        first: usize,
+    },
+    /// With so many descriptors, or none if the mappings have gone.
+    Fds {
+        count: usize,
     },
     Answer {
         region: Id,
+        number: u64,
         is_mapped: bool,
     },
     /// In place of an answer: the region is not mapped now, and may be if it is lent again.
     Later {
         region: Id,
+        number: u64,
     },
     Withdraw {
         region: Id,
@@ -154,7 +167,9 @@ pub(super) enum Loan {
         len: u64,
     },
     /// An `IpcExport` for each segment is attached.
-    Gpu,
+    Ipc,
+    /// A `VmmExport` is attached.
+    Vmm,
     None,
 }
 

@@ -10,6 +10,7 @@ mod desk;
 mod dial;
 mod doorman;
 mod greeting;
+mod import;
 mod keys;
 mod lending;
 mod listen;
@@ -22,6 +23,7 @@ mod promotion;
 mod rails;
 mod session;
 mod socket;
+mod staging;
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
 pub(crate) mod testkit;
 #[cfg(all(test, not(spinlane_loom)))]

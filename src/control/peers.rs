@@ -184,6 +184,10 @@ impl Control {
             Notice::Lend { peer, region } => self.with_peer(peer, |session| {
                 session.lending().into_iter().for_each(|lending| lending.lend(region));
             }),
+            Notice::Import { peer, region, gpu } => self.with_peer(peer, |session| {
+                session.lending().into_iter().for_each(|lending| lending.import_on(region, gpu));
+            }),
+            Notice::Stage { worker, gpu } => self.desk.stage(worker, gpu),
             Notice::Borrow { peer, region, grant } => {
                 self.with_peer(peer, |session| match session.lending() {
                     Some(lending) => lending.ask(region, grant),

@@ -95,10 +95,10 @@ fn withdrawn_loan() -> (Arc<Desk>, Lending, Id, Weak<()>, Channel) {
     let (state, [near, far]) = (Arc::new(PeerState::new(&workers.shared, who)), channels());
     let (desk, owner) = (Desk::new(workers, Vec::new()).unwrap(), Arc::new(()));
     let (export, watched) = (postcard::from_bytes(&[0; 256]).unwrap(), Arc::downgrade(&owner));
-    let region = desk.shelve(Some(Lendable::Gpu(Arc::new([export]), owner))).unwrap();
+    let region = desk.shelve(Some(Lendable::Ipc(Arc::new([export]), owner))).unwrap();
     let mut lending = Lending::new(desk.clone(), state, 0, near);
     lending.lend(region);
-    lending.receive(LoanMessage::Answer { region, is_mapped: true }).unwrap();
+    lending.receive(LoanMessage::Answer { region, number: 1, is_mapped: true }).unwrap();
     desk.unshelve(region);
     lending.withdraw(region);
     (desk, lending, region, watched, far)

@@ -250,15 +250,15 @@ impl Control {
                     rails.built(channel, rail, outcome);
                 }
             }),
-            Order::Mapped { session, region, outcome } => {
-                match self.sessions.get_mut(&session).and_then(|session| session.lending()) {
-                    Some(lending) => lending.mapped(region, outcome),
-                    None => self.desk.mappers.add(move || drop(outcome)),
-                }
+            Order::Loan { session, step } => {
+                let mut step = Some(step);
+                self.with_session(session, |session| {
+                    session.lending().into_iter().for_each(|lending| {
+                        step.take().into_iter().for_each(|step| step(lending));
+                    });
+                });
+                step.into_iter().for_each(|step| self.desk.mappers.add(move || drop(step)));
             }
-            Order::Unmapped { session, region } => self.with_session(session, |session| {
-                session.lending().into_iter().for_each(|lending| lending.unmapped(region));
-            }),
             Order::Stop => self.is_stopping = true,
         }
     }

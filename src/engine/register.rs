@@ -73,12 +73,12 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
             if let Some(error) = refusals.reduce(|first, _| first) {
                 tracing::debug!(%error, "order the driver's own copies into it with an event");
             }
-            let exports = may_lend.then(|| device.export_all(&ranges)).and_then(|exports| {
-                let note =
-                    |error: &Error| tracing::info!(%error, "peers on this host cannot map it");
-                exports.inspect_err(note).ok()
-            });
-            let lendable = exports.map(|exports| Lendable::Gpu(exports.into(), hold.clone()));
+            let lendable = || match device.is_vmm(&ranges)? {
+                true => Ok(Lendable::Vmm(device.clone(), ranges[..].into(), hold.clone())),
+                false => Ok(Lendable::Ipc(device.export_all(&ranges)?.into(), hold.clone())),
+            };
+            let note = |error: &Error| tracing::info!(%error, "peers on this host get it staged");
+            let lendable = may_lend.then(lendable).and_then(|made| made.inspect_err(note).ok());
             (lendable, settings.require_gpudirect)
         }
     };
@@ -242,6 +242,10 @@ struct Kept {
 type ByNic = Vec<Vec<Registration>>;
 
 impl Keeper for Kept {
+    fn staging_bytes(&self) -> u64 {
+        self.desk.workers.settings.gpu.staging_bytes as u64
+    }
+
     fn register_again(&self, memory: &Memory, nic: usize) {
         let Some((by_nic, _)) = &self.parts else { return };
         let made = &mut lock(by_nic)[nic];

@@ -3,9 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use super::copier::Copier;
+use super::dma::CopyStream;
 use super::later;
 use super::launch::Kernels;
 use super::queue::{Queue, Resources};
+use super::relay::Relay;
 use crate::error::{Error, ErrorKind, Result, Size};
 use crate::sync::lock;
 use crate::sys::cuda::{self, Code, Context, Uuid};
@@ -17,6 +19,9 @@ pub(crate) struct Device {
     pub(super) kernels: Kernels,
     /// What dropped copiers left. Freeing it would wait for every stream of the host.
     pub(super) spares: Mutex<Vec<Resources>>,
+    pub(super) spare_streams: Mutex<Vec<CopyStream>>,
+    /// From the first long local copy on.
+    pub(super) relay: Mutex<Option<Relay>>,
 }
 
 impl Device {
@@ -29,7 +34,8 @@ impl Device {
             return Ok(device.clone());
         }
         let kernels = Kernels::load(context).map_err(failed)?;
-        let device = Arc::new(Self { context, kernels, spares: Mutex::default() });
+        let (spares, spare_streams, relay) = Default::default();
+        let device = Arc::new(Self { context, kernels, spares, spare_streams, relay });
         open.push(device.clone());
         Ok(device)
     }

@@ -4,10 +4,13 @@
 
 use std::collections::VecDeque;
 
-use super::copier::{Copier, MAX_INDEX_BYTES, Stage, Ticket};
+use super::copier::{
+    Copier, CopyEngine, MAX_ENGINE_PIECES, MAX_INDEX_BYTES, MAX_LAYERS, Stage, Ticket,
+};
+use super::stager::Staging;
 use super::stages::{STAGING_BYTES, Stages};
 use crate::error::{Fault, Result};
-use crate::memory::batch::{Batch, Piece, Side};
+use crate::memory::batch::{Batch, Grid, Piece, Side};
 use crate::memory::recall::Recall;
 use crate::memory::span::Span;
 use crate::reduce::{self, Element, Reduce};
@@ -109,6 +112,16 @@ impl Copier for FakeCopier {
         self.launch(Work::Copy(pieces.collect(), source.recall()), batch.index().len())
     }
 
+    unsafe fn copy_layers(
+        &mut self,
+        pages: (Grid, &[[u32; 2]]),
+        layers: &[[u64; 2]],
+        recall: Option<Recall>,
+    ) -> Result<Ticket, Fault> {
+        assert!((1..=MAX_LAYERS).contains(&layers.len()));
+        self.launch(Work::Copy(layered(pages, layers), recall), size_of_val(pages.1))
+    }
+
     unsafe fn reduce(
         &mut self,
         how: (Reduce, Element),
@@ -151,4 +164,46 @@ impl Copier for FakeCopier {
     fn flush_nic_writes(&mut self) -> Result<(), Fault> {
         self.fault.map_or(Ok(()), Err)
     }
+}
+
+/// The pieces of some layers, as addresses.
+pub(crate) fn layered((grid, pairs): (Grid, &[[u32; 2]]), layers: &[[u64; 2]]) -> Vec<Piece> {
+    let in_layer = |&[from, to]: &[u64; 2]| {
+        let grid = Grid { source: from + grid.source, destination: to + grid.destination, ..grid };
+        Batch::Pages(grid, pairs).pieces()
+    };
+    layers.iter().flat_map(in_layer).collect()
+}
+
+/// A copy engine, as a copier that is given only lists of addresses.
+struct FakeEngine(FakeCopier);
+
+impl CopyEngine for FakeEngine {
+    fn filling_bytes(&self) -> u64 {
+        256
+    }
+
+    fn has_room(&self) -> bool {
+        self.0.pending.len() < MAX_LAUNCHES
+    }
+
+    unsafe fn copy(&mut self, pieces: &[Piece]) -> Ticket {
+        assert!((1..=MAX_ENGINE_PIECES).contains(&pieces.len()));
+        self.0.launch(Work::Copy(pieces.to_vec(), None), 0).expect("it has not failed")
+    }
+
+    fn finished(&mut self) -> Result<Ticket, Fault> {
+        self.0.finished()
+    }
+}
+
+/// Staging whose copy engines behave as these copiers. Its memory comes with it, for a peer that
+/// borrows it and outlives the worker.
+pub(crate) fn staging(len: u64, engines: [FakeCopier; 2]) -> (Staging, std::sync::Arc<Vec<u128>>) {
+    let mut memory = Vec::<u128>::with_capacity(2 * len.div_ceil(16) as usize);
+    let host = memory.as_mut_ptr() as u64;
+    let (memory, device) = (std::sync::Arc::new(memory), host + len.next_multiple_of(16));
+    let engines = engines.map(|copier| Box::new(FakeEngine(copier)) as Box<dyn CopyEngine>);
+    // SAFETY: The vector's capacity holds both buffers.
+    (unsafe { Staging::new([host, device], len, engines, Box::new(memory.clone())) }, memory)
 }

@@ -2,7 +2,7 @@
 //!
 //! The `repr(C)` structs mirror those in `kernels/`, which explains units and tasks.
 
-use super::copier::MAX_INDEX_BYTES;
+use super::copier::{MAX_INDEX_BYTES, MAX_LAYERS};
 use crate::memory::batch::{Batch, Grid, Piece, Side, copy_pairs};
 use crate::memory::recall::Recall;
 use crate::memory::span::Span;
@@ -85,6 +85,7 @@ struct Pages {
     units: u64,
     task_units: u64,
     few_pairs: [[u32; 2]; FEW_PAIRS],
+    layers: [[u64; 2]; MAX_LAYERS],
 }
 
 #[repr(C)]
@@ -170,19 +171,21 @@ impl Launch<'_> {
             match batch {
                 // One piece needs no table.
                 Batch::Ranges(&[piece]) => self.copy(Batch::single(piece), sides, table),
-                Batch::Pages(grid, pairs) => self.pages(grid, pairs, sides, table),
+                Batch::Pages(grid, pairs) => self.pages((grid, pairs), &[[0, 0]], sides, table),
                 Batch::Ranges(pieces) => self.ranges(pieces, sides, table),
             }
         }
     }
 
+    /// Copies the pages once for each layer, whose two numbers are added to the sides' addresses.
+    ///
     /// # Safety
     ///
     /// As for [`copy`](Self::copy).
-    unsafe fn pages(
+    pub unsafe fn pages(
         self,
-        grid: Grid,
-        pairs: &[[u32; 2]],
+        (grid, pairs): (Grid, &[[u32; 2]]),
+        layers: &[[u64; 2]],
         sides: [Side; 2],
         table: u64,
     ) -> Result<usize, Code> {
@@ -194,8 +197,9 @@ impl Launch<'_> {
         };
         let source = layout(sides[0], grid.source, grid.source_stride);
         let destination = layout(sides[1], grid.destination, grid.destination_stride);
+        let layer_bits = layers.iter().fold(0, |bits, [from, to]| bits | from | to);
         let starts_aligned =
-            |side: &Layout| (side.address | side.stride).is_multiple_of(UNIT_BYTES);
+            |side: &Layout| (side.address | side.stride | layer_bits).is_multiple_of(UNIT_BYTES);
         let is_aligned = starts_aligned(&source)
             && starts_aligned(&destination)
             && grid.len.is_multiple_of(UNIT_BYTES);
@@ -206,7 +210,8 @@ impl Launch<'_> {
             side.address + (1 - side.is_packed) * u64::from(number) * side.stride
         };
         let ends = [first(&source, pairs[0][0]), first(&destination, pairs[0][1])];
-        let (task_units, max_blocks) = self.shape(units, ends);
+        let ends = [0, 1].map(|side| ends[side] + layers[0][side]);
+        let (task_units, max_blocks) = self.shape(units * layers.len() as u64, ends);
         // A task that starts in the middle of a page touches one more.
         let task_units = task_units.min((THREADS - 1) * page_units);
         let mut few_pairs = [[0; 2]; FEW_PAIRS];
@@ -214,7 +219,7 @@ impl Launch<'_> {
         if used == 0 {
             few_pairs[..pairs.len()].copy_from_slice(pairs);
         }
-        let pages = Pages {
+        let mut pages = Pages {
             report: self.report,
             recall: sides[0].recall().unwrap_or(Recall::NEVER),
             source,
@@ -226,14 +231,17 @@ impl Launch<'_> {
             units,
             task_units,
             few_pairs,
+            layers: [[0; 2]; MAX_LAYERS],
         };
+        pages.layers[..layers.len()].copy_from_slice(layers);
+        let blocks = [units.div_ceil(task_units).min(max_blocks), layers.len() as u64];
         let kernel = self.kernels.pages[usize::from(is_aligned)];
         // SAFETY: The table has room for the pairs, and the caller vouches for the pages.
         unsafe {
             if used > 0 && pairs.as_ptr() as u64 != table {
                 copy_pairs(Span::at(pairs.as_ptr() as u64, used), table as *mut u8);
             }
-            self.start(kernel, is_aligned, units.div_ceil(task_units).min(max_blocks), &pages)?;
+            self.start(kernel, is_aligned, blocks, &pages)?;
         }
         Ok(used)
     }
@@ -273,7 +281,7 @@ impl Launch<'_> {
         let is_aligned = low_bits % UNIT_BYTES == 0;
         let kernel = self.kernels.ranges[usize::from(is_aligned)];
         // SAFETY: The table is complete, and the caller vouches for the pieces.
-        unsafe { self.start(kernel, is_aligned, list.task_count.min(max_blocks), &list) }?;
+        unsafe { self.start(kernel, is_aligned, [list.task_count.min(max_blocks), 1], &list) }?;
         Ok(size_of_val(ranges) + task_count * size_of::<Task>())
     }
 
@@ -311,7 +319,7 @@ impl Launch<'_> {
         let (task_units, max_blocks) = self.shape(units, [source, destination]);
         let blocks = units.div_ceil(task_units).min(max_blocks);
         // SAFETY: The caller vouches for both ranges.
-        unsafe { self.start(self.kernels.reduce, false, blocks, &reduction) }
+        unsafe { self.start(self.kernels.reduce, false, [blocks, 1], &reduction) }
     }
 
     /// The units in a task and the most blocks, for a launch between these two addresses.
@@ -344,11 +352,11 @@ impl Launch<'_> {
         &self,
         kernel: Kernel,
         can_overlap: bool,
-        blocks: u64,
+        blocks: [u64; 2],
         argument: &T,
     ) -> Result<(), Code> {
         // Even a launch with nothing to do reports its ticket.
-        let size = (blocks.max(1) as u32, THREADS as u32);
+        let size = (blocks.map(|count| count.max(1) as u32), THREADS as u32);
         let is_early = self.may_overlap && can_overlap;
         // SAFETY: The caller's promise is passed on, and a copy that reports waits before it does.
         unsafe { self.cuda.launch_early_if(is_early, self.stream, kernel, size, argument) }

@@ -10,15 +10,21 @@
 
 pub(crate) mod copier;
 mod device;
+mod dma;
 #[cfg(any(test, feature = "testkit"))]
 pub(crate) mod fake;
 mod latch;
 mod later;
 mod launch;
+mod loans;
 mod locate;
+pub(crate) mod pipeline;
 mod queue;
+mod relay;
 pub(crate) mod sequence;
 mod share;
+pub(crate) mod space;
+pub(crate) mod stager;
 mod stages;
 mod stream;
 #[cfg(any(test, feature = "testkit"))]
@@ -26,11 +32,14 @@ pub(crate) mod testkit;
 #[cfg(all(test, not(spinlane_loom)))]
 pub(crate) mod tests;
 mod trigger;
+mod vmm;
 mod words;
 
 pub(crate) use device::Device;
 pub use latch::Latch;
+pub(crate) use loans::GpuLoans;
 pub(crate) use locate::{locate, starts_allocation};
-pub(crate) use share::{IpcExport, PinnedRecalls};
+pub(crate) use share::{IpcExport, PinnedHost};
 pub use stream::{Event, Stream};
 pub use trigger::Trigger;
+pub(crate) use vmm::{Mappings, VmmExport, VmmImport};

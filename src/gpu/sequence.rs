@@ -35,11 +35,11 @@ impl Drop for Pinned {
 }
 
 pub(crate) struct Sequence {
-    device: Arc<Device>,
-    cuda: Current,
-    stream: Stream,
+    pub(super) device: Arc<Device>,
+    pub(super) cuda: Current,
+    pub(super) stream: Stream,
     /// Whether the stream is ours, so that the calling thread waits for it.
-    is_blocking: bool,
+    pub(super) is_blocking: bool,
     tables: Vec<Pinned>,
     tables_bytes: usize,
 }

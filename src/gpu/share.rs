@@ -13,6 +13,9 @@ use crate::error::{Error, ErrorKind, Result, Size};
 use crate::memory::recall::PeerRecalls;
 use crate::sys::cuda::{self, Code, Context, IpcHandle, Pointer, PointerKind, Uuid};
 
+/// The address and the length of each segment of a region.
+pub(super) type Ranges = Vec<(u64, u64)>;
+
 /// A range of GPU memory as another process on this host opens it. The handle gives that process
 /// the whole allocation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,11 +39,12 @@ pub(crate) struct Imported {
     afterwards: Option<Arc<dyn Any + Send + Sync>>,
 }
 
-/// A lender's table of recalls, which kernels can read while this lives. Any thread may drop it.
+/// Host memory that every GPU reaches while this lives. Any thread may drop it.
 #[derive(Debug)]
-pub(crate) struct PinnedRecalls {
+pub(crate) struct PinnedHost {
     context: &'static Context,
-    table: Arc<PeerRecalls>,
+    address: u64,
+    owner: Arc<dyn Any + Send + Sync>,
 }
 
 /// Whole host pages of GPU memory, for a NIC to register.
@@ -56,7 +60,7 @@ impl Device {
         let action = format!("export {} of GPU {} by CUDA IPC", Size(len), self.ordinal());
         let pointer = self.own(address, len, &action)?;
         let source = match pointer.kind {
-            PointerKind::Mapped => "cuMemMap, as in PyTorch's expandable segments,",
+            PointerKind::Mapped => "cuMemMap",
             PointerKind::Pooled => "a stream-ordered pool",
             PointerKind::Managed => "cudaMallocManaged",
             PointerKind::Plain | PointerKind::Pinned => {
@@ -90,7 +94,7 @@ impl Device {
         &self,
         exports: &[IpcExport],
         kept: Arc<dyn Any + Send + Sync>,
-    ) -> Result<(Vec<Imported>, Vec<(u64, u64)>)> {
+    ) -> Result<(Vec<Imported>, Ranges)> {
         // The range that ends last in its allocation vouches for the others.
         let end = |export: &IpcExport| export.offset.saturating_add(export.len);
         let mut last = HashMap::new();
@@ -129,17 +133,32 @@ impl Device {
         Ok(imported)
     }
 
-    /// Shows a table to the kernels of every GPU, at the address at which the CPU sees it.
-    pub fn pin_recalls(&self, table: &Arc<PeerRecalls>) -> Result<PinnedRecalls> {
-        let action = "pin the table with which a peer takes its memory back";
-        let failed = |code: Code| code.error(action);
-        let ((address, len), cuda) = (table.range(), self.context.enter().map_err(failed)?);
+    /// Shows a lender's table to the kernels of every GPU.
+    pub fn pin_recalls(&self, table: &Arc<PeerRecalls>) -> Result<PinnedHost> {
+        // SAFETY: The table is a mapping of its own.
+        unsafe { self.pin(table.range(), false, table.clone()) }
+    }
+
+    /// Shows host memory to every GPU, at the address at which the CPU sees it.
+    ///
+    /// # Safety
+    ///
+    /// The range starts a page, and `owner` keeps all of its pages mapped.
+    pub unsafe fn pin(
+        &self,
+        (address, len): (u64, usize),
+        writable: bool,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Result<PinnedHost> {
+        let action = format!("pin {} of host memory", Size(len as u64));
+        let failed = |code: Code| code.error(&action);
+        let cuda = self.context.enter().map_err(failed)?;
         let len = len.next_multiple_of(cuda::host_page_bytes() as usize);
-        // SAFETY: A mapping has whole pages, and the result keeps this one until it is unpinned.
-        unsafe { cuda.pin_to_read(address, len) }.map_err(failed)?;
-        let pinned = PinnedRecalls { context: self.context, table: table.clone() };
+        // SAFETY: The result keeps the owner until the range is unpinned.
+        unsafe { cuda.pin_range(address, len, writable) }.map_err(failed)?;
+        let pinned = PinnedHost { context: self.context, address, owner };
         if cuda.mapped_address(address).map_err(failed)? != address {
-            return Err(Error::new(ErrorKind::Unsupported, action, "the GPU sees it elsewhere"));
+            return Err(Error::new(ErrorKind::Unsupported, &action, "the GPU sees it elsewhere"));
         }
         Ok(pinned)
     }
@@ -201,12 +220,13 @@ impl Drop for Imported {
     }
 }
 
-impl Drop for PinnedRecalls {
+impl Drop for PinnedHost {
     fn drop(&mut self) {
-        let (context, table) = (self.context, self.table.clone());
-        // SAFETY: Kernels read it only while this value lives.
+        let (context, address, owner) = (self.context, self.address, self.owner.clone());
         later::retry(move || {
-            later::try_free(context, |cuda| unsafe { cuda.unpin(table.range().0) })
+            let _kept = &owner;
+            // SAFETY: GPUs use it only while this value lives.
+            later::try_free(context, |cuda| unsafe { cuda.unpin(address) })
         });
     }
 }

@@ -9,6 +9,8 @@ use super::stream::Stream;
 use crate::error::Result;
 use crate::sys::cuda::{self, Code, Context, Current, Kernel, RawGraph};
 
+const MAPPING_BYTES: usize = 2 << 20;
+
 /// The ways in which a host comes by GPU memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Allocator {
@@ -16,6 +18,8 @@ pub enum Allocator {
     Middle,
     /// A range that starts inside one `cuMemMap` mapping of 2 MiB and spans as many as it needs.
     Mapped,
+    /// The same with mappings that can be exported, as in PyTorch's expandable segments.
+    Exportable,
     /// The stream-ordered pool.
     Pooled,
     /// `cuMemAllocManaged`.
@@ -24,24 +28,55 @@ pub enum Allocator {
 
 impl Allocator {
     /// Every allocator.
-    pub const ALL: [Self; 4] = [Self::Middle, Self::Mapped, Self::Pooled, Self::Managed];
+    pub const ALL: [Self; 5] =
+        [Self::Middle, Self::Mapped, Self::Exportable, Self::Pooled, Self::Managed];
 
     /// The address of `len` bytes with unspecified contents, aligned to 256.
     pub fn allocate(self, len: usize) -> Result<u64> {
-        const MAPPING_BYTES: usize = 2 << 20;
         const LEAD_BYTES: usize = MAPPING_BYTES - 4352;
         with_gpu("allocate", |cuda| match self {
             Self::Middle => {
                 Ok(Context::get(0)?.allocate(len + 2 * LEAD_BYTES)? + LEAD_BYTES as u64)
             }
-            Self::Mapped => {
+            Self::Mapped | Self::Exportable => {
+                // The reservation has room for one more.
                 let count = (LEAD_BYTES + len).div_ceil(MAPPING_BYTES);
-                Ok(cuda.allocate_mapped(0, count, MAPPING_BYTES)? + LEAD_BYTES as u64)
+                let address =
+                    cuda.reserve(((count + 1) * MAPPING_BYTES) as u64)? + LEAD_BYTES as u64;
+                // SAFETY: The reservation is new.
+                mappings(address, len).try_for_each(|each| unsafe {
+                    cuda.map_new(0, each, self == Self::Exportable)
+                })?;
+                Ok(address)
             }
             Self::Pooled => cuda.allocate_pooled(cuda.create_stream(0)?, len),
             Self::Managed => cuda.allocate_managed(len),
         })
     }
+}
+
+/// The mappings behind a range from [`Allocator::Mapped`] or [`Allocator::Exportable`].
+fn mappings(address: u64, len: usize) -> impl Iterator<Item = (u64, usize)> {
+    let starts = address - address % MAPPING_BYTES as u64..address + len as u64;
+    starts.step_by(MAPPING_BYTES).map(|start| (start, MAPPING_BYTES))
+}
+
+/// Puts new memory behind a range from [`Allocator::Exportable`], as a server that sleeps and wakes.
+///
+/// # Safety
+///
+/// Nothing uses the mappings that hold the range during the call.
+pub unsafe fn remap(address: u64, len: usize) -> Result<()> {
+    with_gpu("map new memory", |cuda| {
+        // SAFETY: The caller vouches for the mappings.
+        mappings(address, len)
+            .try_for_each(|each| unsafe { cuda.unmap(each).and(cuda.map_new(0, each, true)) })
+    })
+}
+
+/// How much of the GPU's memory nobody has taken.
+pub fn free_bytes() -> Result<u64> {
+    with_gpu("ask for free memory", Current::free_bytes)
 }
 
 /// The address of `len` bytes of pinned host memory.

@@ -22,7 +22,12 @@ const BYTES: u64 = 9 << 20;
 
 struct Owner<T>(T);
 
-impl<T: Send + Sync + 'static> Keeper for Owner<T> {}
+impl<T: Send + Sync + 'static> Keeper for Owner<T> {
+    /// Less than a copy, so that each part is used again.
+    fn staging_bytes(&self) -> u64 {
+        4 << 20
+    }
+}
 
 fn region(address: u64, writable: bool, owner: impl Send + Sync + 'static) -> Region {
     Region::new(Arc::new(Memory {

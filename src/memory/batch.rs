@@ -77,6 +77,30 @@ impl Reach {
     }
 }
 
+/// A batch of pages repeated, each time this much further into the source and the destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Repeat {
+    /// How many layers follow the first.
+    pub more: u64,
+    pub strides: [u64; 2],
+}
+
+impl Repeat {
+    pub const NONE: Self = Self { more: 0, strides: [0; 2] };
+
+    /// The reach of all layers, from that of the first, unless it overflows.
+    #[inline]
+    pub fn reach(self, first: Reach) -> Option<Reach> {
+        let [source, destination] = self.strides.map(|stride| stride.checked_mul(self.more));
+        Some(Reach {
+            source: first.source.checked_add(source?)?,
+            destination: first.destination.checked_add(destination?)?,
+            bytes: first.bytes.checked_mul(self.more.checked_add(1)?)?,
+        })
+    }
+}
+
 /// At least one piece, none of them empty.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Batch<'a> {

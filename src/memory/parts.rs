@@ -24,6 +24,21 @@ pub(crate) enum End<'a> {
     Lent(View<'a>, Recall),
 }
 
+/// The pieces from `at` on, with addresses in place of offsets. It moves past each as it gives it.
+pub(crate) fn addresses(
+    at: &mut Position,
+    batch: Batch<'_>,
+    ends: [End<'_>; 2],
+) -> impl Iterator<Item = Piece> {
+    let (sides, mut packed) = (ends.map(|end| end.side(0, at.bytes_before(batch))), 0);
+    at.addressed(batch, ends.map(End::view)).map(move |Piece { source, destination, len }| {
+        let (source, destination) =
+            (sides[0].address(source, packed), sides[1].address(destination, packed));
+        packed += len;
+        Piece { source, destination, len }
+    })
+}
+
 impl<'a> End<'a> {
     /// A packed side has no edges.
     #[inline(always)]

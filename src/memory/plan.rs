@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach};
+use super::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Repeat};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::copy::with_wide_vectors;
 
@@ -137,13 +137,7 @@ impl Pages {
             return Some(Reach::default());
         }
         let one = self.grid.reach(pairs, highest)?;
-        let [source, destination] =
-            self.layer_strides.map(|stride| stride.checked_mul(u64::from(self.layers - 1)));
-        Some(Reach {
-            source: one.source.checked_add(source?)?,
-            destination: one.destination.checked_add(destination?)?,
-            bytes: one.bytes.checked_mul(self.layers.into())?,
-        })
+        Repeat { more: (self.layers - 1).into(), strides: self.layer_strides }.reach(one)
     }
 
     /// The grid of a layer that exists, in a plan that moves something.
@@ -345,6 +339,28 @@ impl Shape {
             (cursor.layer, cursor.listed) = (cursor.layer + 1, 0);
         }
         batch
+    }
+
+    /// After a cut that took a whole layer: moves past the next ones too, up to `most` layers and
+    /// `most_bytes` with the first.
+    pub fn repeat(
+        &self,
+        cursor: &mut Cursor,
+        batch: Batch<'_>,
+        most: u64,
+        most_bytes: u64,
+    ) -> Repeat {
+        match &self.list {
+            List::Pages(pages, pairs, _)
+                if batch.count() == pairs.len() && batch.piece(0).len == pages.grid.len =>
+            {
+                let fitting = most.min(most_bytes / batch.bytes()).saturating_sub(1);
+                let more = fitting.min((pages.layers - cursor.layer).into());
+                cursor.layer += more as u32;
+                Repeat { more, strides: pages.layer_strides }
+            }
+            _ => Repeat::NONE,
+        }
     }
 
     /// The whole plan, batch by batch.

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::sys::os::memory::Mapping;
 
 /// No more stripes than this may be in flight, as each needs a word of its own.
-pub(crate) const STRIPE_WORDS: usize = 64;
+pub(crate) const STRIPE_WORDS: usize = 256;
 
 /// The words for stripes, and then those for grants.
 #[derive(Debug)]
@@ -92,6 +92,11 @@ impl PeerRecalls {
     /// `None` for a grant that the peer cannot have made.
     pub fn of_grant(&self, grant: Id) -> Option<Recall> {
         Some(Recall { word: self.0.grant(grant)?.as_ptr() as u64, from: grant.0 })
+    }
+
+    /// For the lender's staging, which it takes back only when it stops its link.
+    pub fn of_link(&self) -> Recall {
+        Recall { word: self.0.stripe(0).as_ptr() as u64, from: u64::MAX }
     }
 
     pub fn of_stripe(&self, number: u64) -> Recall {

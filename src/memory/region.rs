@@ -26,6 +26,11 @@ pub(crate) type EngineId = u32;
 pub(crate) trait Keeper: Any + Send + Sync {
     /// Replaces the memory's registration on a NIC that has been reopened, and so its keys.
     fn register_again(&self, _memory: &Memory, _nic: usize) {}
+
+    /// How much of a GPU its engine lets a local copy take for staging.
+    fn staging_bytes(&self) -> u64 {
+        0
+    }
 }
 
 /// What a region or a pool is made of. Operations and grants keep it alive.

@@ -31,6 +31,8 @@ pub(crate) struct Context {
     pub backlog: VecDeque<Id>,
     /// Reads and writes in progress, which want a precise clock.
     pub transfers: usize,
+    /// This worker's place among the engine's.
+    index: usize,
     /// A private copy of the index of a peer's request.
     pub index_copy: Box<[u64]>,
     /// Notices that the control thread has not been given or told of.
@@ -51,6 +53,7 @@ impl Context {
             receives_posted: 0,
             backlog: VecDeque::with_capacity(shared.settings.max_peers),
             transfers: 0,
+            index,
             index_copy: vec![0; STAGE_BYTES / 8].into(),
             notices: VecDeque::with_capacity(4 * shared.settings.max_peers + 64),
             shared,
@@ -158,7 +161,10 @@ impl Context {
 
     /// Ends what has waited for kernels that have finished. Returns 1 if any has.
     pub fn poll_gpus(&mut self) -> usize {
-        if !self.gpus.poll() {
+        for gpu in self.gpus.take_wanting() {
+            self.notify(Notice::Stage { worker: self.index, gpu: gpu as u32 });
+        }
+        if !self.gpus.poll(self.now) {
             return 0;
         }
         let mut next = self.settling.first();

@@ -12,6 +12,7 @@ use std::ptr::NonNull;
 use super::import::Import;
 use crate::error::Fault;
 use crate::gpu::{Event, Latch, Trigger};
+use crate::memory::Place;
 use crate::memory::id::Id;
 use crate::memory::ledger::Ledger;
 use crate::memory::plan::Shape;
@@ -124,6 +125,13 @@ pub(crate) struct Route {
 }
 
 impl Route {
+    /// Whether the source is GPU memory, and whether the destination is.
+    #[inline]
+    pub fn are_on_gpu(&self) -> [bool; 2] {
+        let (near, far) = (self.local.start.place != Place::Host, self.remote.on_gpu);
+        if self.direction == Direction::Write { [near, far] } else { [far, near] }
+    }
+
     #[inline]
     pub(crate) fn local_start(&self) -> View<'static> {
         self.local.get().view(self.local_offset)

@@ -25,6 +25,9 @@ const YIELD_NS: u64 = 5_000;
 /// After this long it sleeps, so that it takes nothing from one.
 const SLEEP_NS: u64 = 100_000;
 
+/// The same in an engine that uses a GPU, where a wake-up would add much to a whole request.
+const GPU_SLEEP_NS: u64 = 1_000_000;
+
 /// How long it sleeps at a time while it polls revocations itself.
 const REVOCATION_NAP: Duration = Duration::from_micros(100);
 
@@ -221,6 +224,9 @@ impl Port {
         match waited_ns {
             0..YIELD_NS => return TURNS_PER_LOOK,
             YIELD_NS..SLEEP_NS => std::thread::yield_now(),
+            SLEEP_NS..GPU_SLEEP_NS if self.pollers.workers.has_gpu.get().is_some() => {
+                std::thread::yield_now()
+            }
             _ => {
                 self.shared.bell.listen();
                 self.advance();

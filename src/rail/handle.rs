@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use crate::error::Fault;
-use crate::memory::batch::Batch;
+use crate::memory::batch::{Batch, Repeat};
 use crate::op::{Method, Route};
 use crate::shared::Waker;
 use crate::transport::Link;
+use crate::wire::bulk::Staging;
 
 /// A link, and its place among a peer's rails.
 pub(crate) struct RailSpec {
@@ -28,6 +29,11 @@ pub(crate) struct Stripe {
     /// Only a fence can do without, until the stripe is detached.
     pub route: Option<Route>,
     pub batch: Batch<'static>,
+    /// Only between GPUs.
+    pub repeat: Repeat,
+    pub staging: Staging,
+    /// Of the fence behind a read that we copied: the number of the loan that it began under.
+    pub loan: u64,
     pub bytes: u64,
     pub is_last: bool,
     pub streaming: bool,
@@ -37,7 +43,17 @@ impl Stripe {
     /// With no route, it is the fence of a revocation.
     pub fn fence(route: Option<Route>) -> Self {
         let batch = Batch::Ranges(&[]);
-        Self { method: Method::Fence, route, batch, bytes: 0, is_last: true, streaming: false }
+        Self {
+            method: Method::Fence,
+            route,
+            batch,
+            repeat: Repeat::NONE,
+            staging: Staging::None,
+            loan: 0,
+            bytes: 0,
+            is_last: true,
+            streaming: false,
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 use zerocopy::FromZeros;
 
 use super::slots::{self, Payload, Underway};
+use super::staging::{GATHERS_PER_PASS, Gather};
 use super::{Rail, Report, SLOT_COST_BYTES, Stripe};
 use crate::error::Fault;
 use crate::memory::batch::Batch;
@@ -18,12 +19,10 @@ use crate::op::Context;
 use crate::op::Method;
 use crate::op::Route;
 use crate::op::gpus::{Attempt, Gathered, Launch};
+use crate::shared::PeerState;
 use crate::transport::{Direction, Lane};
 use crate::wire::Broken;
-use crate::wire::bulk::{Head, Job, Kind, PASS_BYTES, Refusal};
-
-/// How many stripes a GPU packs ahead of the link.
-pub(super) const GATHER_AHEAD: usize = 4;
+use crate::wire::bulk::{Head, Job, Kind, PASS_BYTES, Refusal, Staging};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
@@ -51,10 +50,15 @@ pub(super) struct Flight {
     stage: Stage,
     hold: Hold,
     /// How much of it has been posted or launched.
+    layers: u64,
     at: Position,
     /// The last kernel that touches its local memory.
     launch: Option<Launch>,
     pub gathered: Option<Gathered>,
+    /// Its payload, while the peer may be reading that in our staging.
+    pub lent: Option<Gathered>,
+    /// Whether its answer lay in the peer's staging.
+    has_borrowed: bool,
 }
 
 impl Flight {
@@ -63,9 +67,12 @@ impl Flight {
             stripe,
             stage: Stage::Unsent(0),
             hold: Hold::Attached,
+            layers: 0,
             at: Position::default(),
             launch: None,
             gathered: None,
+            lent: None,
+            has_borrowed: false,
         }
     }
 
@@ -92,7 +99,8 @@ impl Rail {
         while bytes < PASS_BYTES
             && let Some(flight) = self.flights.get(self.unsent)
         {
-            let (stage, method, grant) = (flight.stage, flight.stripe.method, flight.grant());
+            let (stage, method, grant) =
+                (flight.stage, flight.stripe.method, (flight.grant(), flight.stripe.loan));
             let sent = match (stage, method) {
                 (Stage::Unsent(posted), Method::Post) => self.post(posted, &mut work),
                 (Stage::Unsent(_), Method::Copy) => self.copy(cx),
@@ -109,6 +117,8 @@ impl Rail {
             };
             let flight = &mut self.flights[self.unsent];
             flight.stage = stage;
+            let is_asked = matches!(stage, Stage::Asked { .. });
+            flight.lent = flight.gathered.take_if(|gathered| is_asked && gathered.lent.is_some());
             flight.gathered.take().into_iter().for_each(|gathered| cx.gpus.release(gathered));
             self.unsent += 1;
             bytes += cost.max(SLOT_COST_BYTES);
@@ -120,7 +130,7 @@ impl Rail {
 
     /// Makes the next stripe the fence that is owed, in place of an earlier one of its grant. So
     /// a fence that finds no slot holds up no post, and many small writes share one.
-    fn join_fence(&mut self, grant: Id, work: &mut usize) -> Option<(Stage, u64)> {
+    fn join_fence(&mut self, grant: (Id, u64), work: &mut usize) -> Option<(Stage, u64)> {
         let is_another = self.owed_fence.is_some_and(|(_, owed)| owed != grant);
         if is_another && !self.send_fence(work) {
             return None;
@@ -131,9 +141,12 @@ impl Rail {
 
     /// Sends the fence that is owed, and says whether none is any more.
     fn send_fence(&mut self, work: &mut usize) -> bool {
-        let Some((number, grant)) = self.owed_fence else { return true };
+        let Some((number, (grant, loan))) = self.owed_fence else { return true };
         let Some(slot) = self.link.vacant(Lane::Bulk) else { return false };
-        let (head, job) = (Head::new(Kind::Fence, 0), Job { grant, ..Job::new_zeroed() });
+        let route = self.flights[(number - self.retired) as usize].stripe.route;
+        let region = route.map_or(Id::NONE, |route| route.remote.region);
+        let job = Job { grant, region, stripe: loan, ..Job::new_zeroed() };
+        let head = Head::new(Kind::Fence, 0);
         let request = Some((&job, &[][..]));
         // SAFETY: It has no payload.
         let fitted =
@@ -149,7 +162,14 @@ impl Rail {
             return 0;
         }
         let mut launched = 0;
-        for flight in self.flights.range_mut(self.unsent..).take(GATHER_AHEAD) {
+        let mut goes_on = true;
+        for (ahead, flight) in self.flights.range_mut(self.unsent..).enumerate() {
+            let staging = flight.stripe.staging;
+            if !std::mem::replace(&mut goes_on, Gather::goes_on_after(ahead, staging))
+                || launched == GATHERS_PER_PASS
+            {
+                break;
+            }
             let is_waiting = flight.stage == Stage::Unsent(0) && flight.whole().is_none();
             if !is_waiting || flight.stripe.method != Method::Pack {
                 continue;
@@ -157,10 +177,12 @@ impl Rail {
             let (route, batch) = (flight.route(), flight.stripe.batch);
             let from = route.local_start();
             let (Direction::Write, Place::Gpu(gpu)) = (route.direction, from.place) else {
+                goes_on = Gather::goes_on_after(ahead, Staging::None);
                 continue;
             };
+            let gather = (gpu, Gather { batch, from, staging, grant: Id::NONE, ahead });
             // SAFETY: See the top of this module. The batch was cut to fit a slot.
-            match unsafe { cx.gpus.gather(gpu, batch, from, &mut flight.gathered) } {
+            match unsafe { self.stages.gather((&self.peer, cx), gather, &mut flight.gathered) } {
                 Ok(Some(launch)) => flight.launch = Some(launch),
                 Ok(None) => break,
                 Err(fault) => flight.stage = Stage::Ended(Err(fault)),
@@ -208,7 +230,7 @@ impl Rail {
         let remote = route.remote;
         let is_write = route.direction == Direction::Write;
         // The port checked the pieces against the descriptor, so this checks the descriptor.
-        let mut recall = None;
+        let (near, mut recall) = (route.local_start(), None);
         let far = if self.peer.caps.is_loopback {
             let rights = if is_write { Rights::WRITE } else { Rights::READ };
             self.peer
@@ -216,25 +238,29 @@ impl Rail {
                 .window(remote.grant)
                 .ok_or(Fault::Revoked)?
                 .admit(rights, 0, remote.len)
+                .filter(|far| far.place == near.place)
         } else {
-            let window = self.peer.borrowed.get(remote.region).ok_or(Fault::Revoked)?;
             recall = self.peer.peer_recalls.get().and_then(|table| table.of_grant(remote.grant));
             // SAFETY: The peer keeps the table.
             if unsafe { recall.ok_or(Fault::Denied)?.has_come() } {
                 return Err(Fault::Revoked);
             }
-            window.admit(Rights::READ, remote.offset, remote.len).filter(|_| !is_write)
+            let window = self.stages.borrowed((&self.peer, cx), remote.region, near.place)?;
+            let Some(window) = window else { return Ok(None) };
+            let is_as_told = (window.start.place != Place::Host) == remote.on_gpu;
+            window
+                .admit(Rights::READ, remote.offset, remote.len)
+                .filter(|_| !is_write && is_as_told)
         };
-        let near = route.local_start();
-        let far = far.filter(|far| far.place == near.place).ok_or(Fault::Denied)?;
-        let far = far.skip(route.remote_offset);
+        let far = far.ok_or(Fault::Denied)?.skip(route.remote_offset);
         let sides = if is_write { (near, far) } else { (far, near) };
-        let mut underway = Underway { at: flight.at, launch: flight.launch };
-        let gpus = (&mut cx.gpus, &mut underway);
+        let mut underway = Underway { layers: flight.layers, at: flight.at, launch: flight.launch };
+        let (gpus, pieces) = ((&mut cx.gpus, &mut underway), (stripe.batch, stripe.repeat));
+        let under = (recall, (self.peer.id, Id::NONE));
         // SAFETY: See the top of this module for the near side. A window's memory stays until this
         // worker has passed a quiesce or a barrier, both of which wait for launches.
-        let copied = unsafe { slots::copy(gpus, stripe.batch, sides, recall, stripe.streaming) };
-        Underway { at: flight.at, launch: flight.launch } = underway;
+        let copied = unsafe { slots::copy(gpus, pieces, sides, under, stripe.streaming) };
+        Underway { layers: flight.layers, at: flight.at, launch: flight.launch } = underway;
         let cost = flight.launch.map_or(stripe.bytes, |_| stripe.batch.index().len() as u64);
         Ok(copied?.map(|()| (Stage::Ended(Ok(())), cost)))
     }
@@ -251,7 +277,7 @@ impl Rail {
         let kind = match (stripe.method, route.direction, flight.whole()) {
             (Method::Pull, ..) => {
                 (job.region, job.region_offset) = (route.local.id, route.local_offset);
-                job.stripe = self.retired + self.unsent as u64;
+                (job.stripe, job.repeat) = (self.retired + self.unsent as u64, stripe.repeat);
                 Kind::Pull
             }
             (_, Direction::Read, _) => Kind::Get,
@@ -263,15 +289,18 @@ impl Rail {
             (.., Some(gathered)) => {
                 let Some(outcome) = cx.gpus.outcome(flight.launch) else { return Ok(None) };
                 outcome?;
-                payload = Payload::Packed(gathered.span());
-                Kind::Put
+                match gathered.lent {
+                    Some(place) => (job.region, job.region_offset) = place,
+                    None => payload = Payload::Packed(gathered.span()),
+                }
+                if gathered.lent.is_some() { Kind::PutLent } else { Kind::Put }
             }
         };
         let (mut head, index) =
             (Head::new(kind, stripe.batch.count() as u32), stripe.batch.index());
         let next = self.flights.get(self.unsent + 1);
         head.lazy = !stripe.is_last && next.is_some_and(|f| f.stripe.method == stripe.method);
-        head.streaming = stripe.streaming;
+        (head.streaming, head.staging) = (stripe.streaming, stripe.staging);
         match stripe.batch {
             Batch::Pages(grid, _) => job.grid = grid,
             Batch::Ranges(_) => head.ranges = true,
@@ -299,7 +328,7 @@ impl Rail {
             _ => None,
         };
         let mut sent = self.flights.range_mut(..self.unsent);
-        if head.kind != Kind::Data {
+        if matches!(head.kind, Kind::Ack | Kind::Refused) {
             let ended = Stage::Ended(refusal.map_or(Ok(()), |refusal| Err(refusal.fault())));
             let mut count = if refusal.is_some() { 1 } else { head.count };
             while count > 0 {
@@ -317,26 +346,34 @@ impl Rail {
         let flight = sent.find(|flight| matches!(flight.stage, Stage::Asked { .. }));
         let flight = flight.filter(|f| f.stage == Stage::Asked { is_get: true }).ok_or(Broken)?;
         let stripe = flight.stripe;
-        let payload = slots::payload(slot, &head, stripe.bytes)?;
-        let landed = match flight.hold {
-            Hold::Attached if !self.underway.at.is_in(stripe.batch) => return Err(Broken),
-            // SAFETY: See the top of this module. The payload is as long as the batch.
-            Hold::Attached => unsafe {
-                let to = flight.route().local_start();
-                slots::land(
-                    (&mut cx.gpus, &mut self.underway),
-                    payload,
-                    stripe.batch,
-                    to,
-                    stripe.streaming,
-                )
-            },
-            _ => Err(Fault::Cancelled),
+        flight.has_borrowed = head.kind == Kind::DataLent;
+        if flight.has_borrowed && stripe.staging < Staging::Host {
+            return Err(Broken);
+        }
+        let to = (flight.hold == Hold::Attached).then(|| flight.route().local_start());
+        // SAFETY: See the top of this module. The payload is as long as the batch.
+        let landed = unsafe {
+            match to {
+                None => Err(Fault::Cancelled),
+                Some(_) if !self.underway.at.is_in(stripe.batch) => return Err(Broken),
+                Some(to) if flight.has_borrowed => {
+                    let with = (&*self.peer, &mut *cx, &mut self.underway);
+                    let job = slots::job(slot, &head)?.0;
+                    self.stages.land_lent(with, (&job, Id::NONE), stripe.batch, to)
+                }
+                Some(to) => {
+                    let payload = slots::payload(slot, &head, stripe.bytes)?;
+                    let owner =
+                        (stripe.staging != Staging::None).then_some((self.peer.id, Id::NONE));
+                    let gpus = (&mut cx.gpus, &mut self.underway);
+                    slots::land(gpus, payload, stripe.batch, to, (stripe.streaming, owner))
+                }
+            }
         };
-        flight.launch = self.underway.launch;
+        flight.launch = self.underway.launch.or(flight.launch);
         let Some(result) = landed.transpose() else { return Ok(None) };
         flight.stage = Stage::Ended(result);
-        Ok(Some(stripe.bytes))
+        Ok(Some(if flight.has_borrowed && flight.launch.is_some() { 0 } else { stripe.bytes }))
     }
 
     /// Reports the stripes that have ended, in order.
@@ -346,6 +383,8 @@ impl Rail {
             let flight = &self.flights[0];
             let result = match flight.stage {
                 Stage::Ended(result) => match cx.gpus.outcome(flight.launch) {
+                    // Some of it may be missing, and the link's failure will say why.
+                    Some(_) if flight.has_borrowed && has_halted(&self.peer) => break,
                     Some(outcome) => result.and(outcome),
                     None => break,
                 },
@@ -370,7 +409,9 @@ impl Rail {
                 cx.shared.nics[nic].bytes.add_shared(flight.stripe.bytes);
                 cx.shared.nics[nic].batches.add_shared(1);
             }
-            self.flights.pop_front();
+            self.stages.owed_frees += u32::from(flight.has_borrowed);
+            let lent = self.flights.pop_front().and_then(|flight| flight.lent);
+            lent.into_iter().for_each(|gathered| cx.gpus.release(gathered));
             (self.retired, self.unsent) = (self.retired + 1, self.unsent - 1);
             self.report(Report::Moved(result));
             work += 1;
@@ -411,4 +452,10 @@ impl Rail {
         }
         detached
     }
+}
+
+/// Whether the peer has stopped its link, and so taken its staging back.
+fn has_halted(peer: &PeerState) -> bool {
+    // SAFETY: The peer keeps the table.
+    peer.peer_recalls.get().is_some_and(|table| unsafe { table.of_link().has_come() })
 }

@@ -6,9 +6,13 @@
 
 use std::collections::VecDeque;
 
-use super::initiate::GATHER_AHEAD;
+use zerocopy::FromZeros;
+
 use super::slots::{self, Payload, Underway};
+use super::staging::{GATHERS_PER_PASS, Gather, Stages};
 use super::{Rail, SLOT_COST_BYTES};
+use crate::error::Fault;
+use crate::gpu::copier::{MAX_LAYERS, STAGE_BYTES};
 use crate::memory::batch::{Batch, Reach};
 use crate::memory::id::Id;
 use crate::memory::segments::View;
@@ -16,11 +20,13 @@ use crate::memory::span::Span;
 use crate::memory::{Place, Rights};
 use crate::op::Context;
 use crate::op::gpus::{Gathered, Gpus, Launch};
+use crate::shared::Notice;
 use crate::shared::PeerState;
 use crate::transport::Lane;
 use crate::wire::Broken;
 use crate::wire::bulk::{
     Head, Job, Kind, MAX_GET_INDEX_BYTES, MAX_UNANSWERED, OVERHEAD_BYTES, PASS_BYTES, Refusal,
+    Staging,
 };
 
 const GET_INDEX_WORDS: usize = MAX_GET_INDEX_BYTES / 8;
@@ -35,6 +41,7 @@ enum Duty {
     /// Acknowledge once the launch has finished.
     Ack {
         launch: Option<Launch>,
+        grant: Id,
         is_lazy: bool,
     },
     Refuse(Refusal),
@@ -97,12 +104,18 @@ impl Duties {
     }
 
     /// How many requests an `Ack` should cover now.
-    fn acks_due(&mut self, gpus: &Gpus) -> usize {
+    fn acks_due(&mut self, peer: &PeerState, gpus: &Gpus) -> usize {
         let (mut count, mut is_due) = (0, self.is_hurried);
         for duty in &mut self.queue {
-            if let Duty::Ack { launch, is_lazy } = *duty {
+            if let Duty::Ack { launch, grant, is_lazy } = *duty {
                 match gpus.outcome(launch) {
                     None => break,
+                    Some(Ok(()))
+                        if launch.is_some_and(|launch| launch.is_staged())
+                            && peer.ledger.window(grant).is_none() =>
+                    {
+                        *duty = Duty::Refuse(Refusal::Revoked)
+                    }
                     Some(Ok(())) => {
                         (count, is_due) = (count + 1, is_due || !is_lazy);
                         continue;
@@ -136,54 +149,78 @@ fn put(
 ) -> Served {
     let Checked { head, job, batch, reach } = request;
     let to = admit(peer, job, Rights::WRITE, reach.destination)?;
+    let how = (head.streaming, (head.staging != Staging::None).then_some((peer.id, job.grant)));
     // SAFETY: See the top of this module. The payload is as long as the batch.
-    unsafe { slots::land(gpus, payload, batch, to, head.streaming) }.map_err(|_| Refusal::Failed)
+    unsafe { slots::land(gpus, payload, batch, to, how) }.map_err(refusal)
 }
 
-fn pull(peer: &PeerState, gpus: (&mut Gpus, &mut Underway), request: Checked<'_>) -> Served {
+fn refusal(fault: Fault) -> Refusal {
+    if fault == Fault::PathForbidden { Refusal::Unreachable } else { Refusal::Failed }
+}
+
+/// Serves a `Pull` or a `PutLent`.
+fn pull(
+    (peer, cx, underway): (&PeerState, &mut Context, &mut Underway),
+    stages: &mut Stages,
+    request: Checked<'_>,
+) -> Served {
     let Checked { head, job, batch, reach } = request;
     let to = admit(peer, job, Rights::WRITE, reach.destination)?;
-    let lent = peer.borrowed.get(job.region).ok_or(Refusal::Unreachable)?;
-    let from = lent.admit(Rights::READ, job.region_offset, reach.source).ok_or(Refusal::Denied)?;
-    if from.place != to.place {
-        return Err(Refusal::Unreachable);
-    }
-    if to.place == Place::Host && reach.bytes > PASS_BYTES {
+    let most_by_cpu = if head.kind == Kind::Pull { PASS_BYTES } else { STAGE_BYTES as u64 };
+    if to.place == Place::Host && reach.bytes > most_by_cpu {
         return Err(Refusal::Denied);
     }
+    if head.kind == Kind::PutLent {
+        // SAFETY: See the top of this module.
+        return unsafe { stages.land_lent((peer, cx, underway), (job, job.grant), batch, to) }
+            .map_err(refusal);
+    }
+    let Some(lent) = stages.borrowed((peer, cx), job.region, to.place).map_err(refusal)? else {
+        return Ok(None);
+    };
+    let from = lent.admit(Rights::READ, job.region_offset, reach.source);
+    let from = from.filter(|from| from.place != Place::Host || job.repeat.more == 0);
+    let sides = (from.ok_or(Refusal::Denied)?, to);
     let recall = peer.peer_recalls.get().ok_or(Refusal::Unreachable)?.of_stripe(job.stripe);
+    let (gpus, under) = ((&mut cx.gpus, underway), (Some(recall), (peer.id, job.grant)));
     // SAFETY: See the top of this module. A borrowed window stays mapped until a barrier, which
     // waits for launches too, and its lender's table for longer.
-    unsafe { slots::copy(gpus, batch, (from, to), Some(recall), head.streaming) }
-        .map_err(|_| Refusal::Failed)
+    unsafe { slots::copy(gpus, (batch, job.repeat), sides, under, head.streaming) }.map_err(refusal)
 }
 
 /// The GPU that a `Pull` of pages is for. It copies pages about as fast as a core copies their
 /// numbers, so those go straight to its table, and are checked on the way.
 fn pulling_gpu(peer: &PeerState, head: &Head, job: &Job) -> Option<u32> {
-    if head.kind != Kind::Pull || head.ranges {
+    if head.kind != Kind::Pull || head.ranges || job.repeat.more > 0 {
         return None;
     }
     let (from, to) = (peer.borrowed.get(job.region)?.start, peer.ledger.window(job.grant)?.start);
     // Among segments they are read again, and the table is not in any cache.
-    from.address().and(to.address())?;
+    from.address().and(to.address()).filter(|_| from.place == to.place)?;
     match to.place {
         Place::Gpu(gpu) => Some(gpu),
         Place::Host => None,
     }
 }
 
-fn fence(peer: &PeerState, gpus: &mut Gpus, job: &Job) -> Served {
+fn fence((peer, cx): (&PeerState, &mut Context), stages: &mut Stages, job: &Job) -> Served {
     if job.grant == Id::NONE {
         return Ok(Some(()));
     }
     let window = peer.ledger.window(job.grant).ok_or(Refusal::Revoked)?;
     match window.start.place {
         Place::Gpu(gpu) if peer.caps.can_write => {
-            gpus.flush_nic_writes(gpu).map_err(|_| Refusal::Failed)
+            cx.gpus.flush_nic_writes(gpu).map_err(|_| Refusal::Failed)
         }
         // On one host a fence ends a read that the peer copied itself.
         _ if peer.caps.can_map && !window.rights.contains(Rights::READ) => Err(Refusal::Denied),
+        Place::Gpu(_)
+            if job.stripe != 0
+                && peer.gpu_loans.mappings.is_stale(job.region, Some(job.stripe)) =>
+        {
+            stages.ask(cx, Notice::Lend { peer: peer.id, region: job.region });
+            Err(Refusal::Unreachable)
+        }
         _ => Ok(Some(())),
     }
 }
@@ -217,6 +254,10 @@ impl Rail {
             return Err(Broken);
         }
         let (job, arrived) = slots::job(slot, &head)?;
+        let most_layers = if head.kind == Kind::Pull { MAX_LAYERS as u64 } else { 1 };
+        if job.repeat.more >= most_layers || self.underway.layers > job.repeat.more {
+            return Err(Broken);
+        }
         if head.kind == Kind::Get {
             let words = duties.index_words(duties.queue.len());
             let index = &mut duties.indices[words];
@@ -229,43 +270,62 @@ impl Rail {
             return Ok(Some(0));
         }
         let (served, bytes) = if head.kind == Kind::Fence {
-            (fence(&self.peer, &mut cx.gpus, &job), 0)
+            (fence((&self.peer, cx), &mut self.stages, &job), 0)
         } else {
-            let gpu = pulling_gpu(&self.peer, &head, &job);
-            let request = match gpu.map(|gpu| cx.gpus.next_table(gpu, arrived.len)) {
-                Some(Ok(None)) => return Ok(None),
-                Some(Ok(Some(table))) => {
-                    // SAFETY: The table is for this index, and the next launch is this request's.
-                    let (batch, reach) = unsafe { slots::pages_in(table, job.grid, arrived) }?;
-                    Checked { head: &head, job: &job, batch, reach }
-                }
-                // A GPU that has failed refuses the launch too.
-                None | Some(Err(_)) => {
-                    slots::copy_index(arrived, &mut cx.index_copy)?;
-                    Checked::new(&head, &job, &cx.index_copy)?
-                }
-            };
-            if !self.underway.at.is_in(request.batch) {
-                return Err(Broken);
-            }
-            let (bytes, gpus) = (request.reach.bytes, (&mut cx.gpus, &mut self.underway));
-            if head.kind == Kind::Put {
-                let payload = slots::payload(slot, &head, bytes)?;
-                (put(&self.peer, gpus, request, payload), bytes)
-            } else {
-                (pull(&self.peer, gpus, request), bytes)
-            }
+            // The context is lent whole while the index is in use.
+            let mut index_copy = std::mem::take(&mut cx.index_copy);
+            let served = self.copy_in(cx, (&head, &job), (slot, arrived), &mut index_copy);
+            cx.index_copy = index_copy;
+            served?
         };
         let launch = self.underway.launch;
         let (duty, bytes) = match served {
             Ok(None) => return Ok(None),
-            Ok(Some(())) => (Duty::Ack { launch, is_lazy: head.lazy }, bytes),
+            Ok(Some(())) => (Duty::Ack { launch, grant: job.grant, is_lazy: head.lazy }, bytes),
             // The refusal frees the source, which the parts before it may still be reading.
             Err(_) if cx.gpus.outcome(launch).is_none() => return Ok(None),
             Err(refusal) => (Duty::Refuse(refusal), 0),
         };
-        duties.queue.push_back(duty);
+        self.duties.queue.push_back(duty);
         Ok(Some(bytes))
+    }
+
+    /// Serves a request that writes a grant, and returns the bytes that count against the pass.
+    fn copy_in(
+        &mut self,
+        cx: &mut Context,
+        (head, job): (&Head, &Job),
+        (slot, index): (Span, Span),
+        index_copy: &mut [u64],
+    ) -> Result<(Served, u64), Broken> {
+        let gpu = pulling_gpu(&self.peer, head, job);
+        let request = match gpu.map(|gpu| cx.gpus.next_table(gpu, index.len)) {
+            Some(Ok(None)) => return Ok((Ok(None), 0)),
+            Some(Ok(Some(table))) => {
+                // SAFETY: The table is for this index, and the next launch is this request's.
+                let (batch, reach) = unsafe { slots::pages_in(table, job.grid, index) }?;
+                Checked { head, job, batch, reach }
+            }
+            // A GPU that has failed refuses the launch too.
+            None | Some(Err(_)) => {
+                slots::copy_index(index, index_copy)?;
+                Checked::new(head, job, index_copy)?
+            }
+        };
+        if !self.underway.at.is_in(request.batch) {
+            return Err(Broken);
+        }
+        let bytes = request.reach.bytes;
+        if head.kind == Kind::Put {
+            let payload = slots::payload(slot, head, bytes)?;
+            return Ok((
+                put(&self.peer, (&mut cx.gpus, &mut self.underway), request, payload),
+                bytes,
+            ));
+        }
+        let served = pull((&self.peer, cx, &mut self.underway), &mut self.stages, request);
+        let is_queued = head.kind == Kind::PutLent && self.underway.launch.is_some();
+        Ok((served, if is_queued { index.len as u64 } else { bytes }))
     }
 
     /// Sends the answers that are due.
@@ -273,7 +333,7 @@ impl Rail {
         let mut work = if self.is_flowing(cx) { self.gather_for_gets(cx) } else { 0 };
         let mut bytes = 0;
         while bytes < PASS_BYTES && !self.duties.is_empty() {
-            let acks = self.duties.acks_due(&cx.gpus);
+            let acks = self.duties.acks_due(&self.peer, &cx.gpus);
             if acks == 0 && matches!(self.duties.queue[0], Duty::Ack { .. }) {
                 break;
             }
@@ -281,6 +341,7 @@ impl Rail {
             let words = self.duties.index_words(0);
             let Duties { queue, indices, .. } = &mut self.duties;
             let refuse = |refusal| (Head::new(Kind::Refused, refusal as u32), Payload::None);
+            let mut place = None;
             let (head, payload) = match &queue[0] {
                 Duty::Ack { .. } => (Head::new(Kind::Ack, acks as u32), Payload::None),
                 Duty::Refuse(refusal) => refuse(*refusal),
@@ -288,6 +349,13 @@ impl Rail {
                     let request = Checked::new(head, job, &indices[words]);
                     let request = request.expect("it was checked on arrival");
                     match data(&self.peer, &cx.gpus, request, gathered.as_ref()) {
+                        Ok(Some(Payload::None)) if !self.stages.can_lend() => break,
+                        Ok(Some(Payload::None)) => {
+                            let (region, region_offset) =
+                                gathered.as_ref().and_then(|it| it.lent).expect("it is lent");
+                            place = Some(Job { region, region_offset, ..Job::new_zeroed() });
+                            (Head::new(Kind::DataLent, 0), Payload::None)
+                        }
                         Ok(Some(payload)) => {
                             bytes += request.reach.bytes;
                             (
@@ -301,12 +369,15 @@ impl Rail {
                 }
             };
             let to_shm = self.peer.caps.can_map;
+            let job = place.as_ref().map(|job| (job, &[][..]));
             // SAFETY: See the top of this module. A gathered slot is ours until it is released.
             let fitted =
-                unsafe { slots::publish(&mut *self.link, slot, head, None, payload, to_shm) };
+                unsafe { slots::publish(&mut *self.link, slot, head, job, payload, to_shm) };
             assert!(fitted, "its length was checked on arrival");
-            if let Duty::Get { gathered, .. } = &mut queue[0] {
-                gathered.take().into_iter().for_each(|gathered| cx.gpus.release(gathered));
+            if let Duty::Get { gathered, .. } = &mut queue[0]
+                && let Some(gathered) = gathered.take()
+            {
+                self.stages.end_answer(&mut cx.gpus, gathered, place.is_some());
             }
             self.duties.pop(acks.max(1));
             bytes += SLOT_COST_BYTES;
@@ -318,11 +389,17 @@ impl Rail {
     /// Has the GPU pack the next few answers.
     fn gather_for_gets(&mut self, cx: &mut Context) -> usize {
         let mut launched = 0;
-        for place in 0..self.duties.queue.len().min(GATHER_AHEAD) {
-            let words = self.duties.index_words(place);
-            let duty = &mut self.duties.queue[place];
+        let mut goes_on = true;
+        for ahead in 0..self.duties.queue.len() {
+            if !goes_on || launched == GATHERS_PER_PASS {
+                break;
+            }
+            let words = self.duties.index_words(ahead);
+            let duty = &mut self.duties.queue[ahead];
+            goes_on = Gather::goes_on_after(ahead, Staging::None);
             let Duty::Get { head, job, gathered } = duty else { continue };
             if gathered.as_ref().is_some_and(|gathered| gathered.is_whole) {
+                goes_on = Gather::goes_on_after(ahead, head.staging);
                 continue;
             }
             let window = self.peer.ledger.window(job.grant);
@@ -333,8 +410,11 @@ impl Rail {
             let Ok(from) = admit(&self.peer, job, Rights::READ, request.reach.source) else {
                 continue;
             };
+            let (batch, staging) = (request.batch, head.staging);
+            let gather = (gpu, Gather { batch, from, staging, grant: job.grant, ahead });
+            goes_on = Gather::goes_on_after(ahead, staging);
             // SAFETY: See the top of this module. The batch fits a slot, and so a staging slot.
-            match unsafe { cx.gpus.gather(gpu, request.batch, from, gathered) } {
+            match unsafe { self.stages.gather((&self.peer, cx), gather, gathered) } {
                 Ok(None) => break,
                 Ok(Some(_)) => {}
                 Err(_) => {
@@ -348,7 +428,7 @@ impl Rail {
     }
 }
 
-/// The payload that answers a `Get`, unless a GPU has yet to pack it.
+/// The payload that answers a `Get`, unless a GPU has yet to pack it. A lent one is in no slot.
 fn data<'a>(
     peer: &PeerState,
     gpus: &Gpus,
@@ -361,5 +441,6 @@ fn data<'a>(
     }
     let Some(gathered) = gathered.filter(|gathered| gathered.is_whole) else { return Ok(None) };
     let outcome = gpus.outcome(Some(gathered.launch)).transpose();
-    Ok(outcome.map_err(|_| Refusal::Failed)?.map(|()| Payload::Packed(gathered.span())))
+    let payload = gathered.lent.map_or(Payload::Packed(gathered.span()), |_| Payload::None);
+    Ok(outcome.map_err(|_| Refusal::Failed)?.map(|()| payload))
 }

@@ -5,15 +5,18 @@
 use arrayvec::ArrayVec;
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::gpu::copier::MAX_LAYERS;
+use crate::gpu::pipeline::Owner;
+use crate::gpu::stager::{Lent, Staged};
 use crate::memory::Place;
-use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Side, copy_pairs};
+use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Repeat, Side, copy_pairs};
 use crate::memory::copy::copy_batch;
 use crate::memory::parts::{End, copy_parts, with_part};
 use crate::memory::recall::Recall;
 use crate::memory::segments::{Position, View};
 use crate::memory::span::Span;
 use crate::op::gpus::{Attempt, Gpus, Launch};
-use crate::shared::defects::Defect;
+use crate::shared::defects::{Defect, reached};
 use crate::transport::{Lane, Link, MAX_SPANS};
 use crate::wire::Broken;
 use crate::wire::bulk::{Head, Job, PAYLOAD_ALIGN_BYTES};
@@ -70,7 +73,7 @@ pub(super) unsafe fn pages_in<'a>(
 
 /// A slot's payload, which must be `bytes` long.
 pub(super) fn payload(slot: Span, head: &Head, bytes: u64) -> Result<Span, Broken> {
-    let fits = head.payload_at.checked_add(bytes) == Some(slot.len as u64);
+    let fits = u64::from(head.payload_at).checked_add(bytes) == Some(slot.len as u64);
     fits.then(|| slot.skip(head.payload_at as usize)).ok_or(Broken)
 }
 
@@ -112,7 +115,7 @@ pub(super) unsafe fn publish(
     if len + bytes > slot.len {
         return false;
     }
-    head.payload_at = len as u64;
+    head.payload_at = len as u32;
     let mut at = slot.ptr;
     for part in [head.as_bytes(), job, index] {
         // SAFETY: The vacant slot is ours to write, and all of the slot fits in it.
@@ -150,6 +153,8 @@ pub(super) unsafe fn publish(
 /// A copy on a GPU, which among many segments takes a launch in each of several calls.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Underway {
+    /// How many layers are done, and how much of the next.
+    pub layers: u64,
     pub at: Position,
     /// The last so far.
     pub launch: Option<Launch>,
@@ -167,6 +172,57 @@ impl Underway {
         self.launch = with_part(&mut self.at, batch, ends, launch)?.or(self.launch);
         Ok(self.at.is_at_end(batch).then_some(()))
     }
+
+    /// The same for a source in a peer's memory that may be staged.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Gpus::pull`].
+    pub unsafe fn pull(
+        &mut self,
+        gpus: &mut Gpus,
+        on: (u32, Owner),
+        batch: Batch<'_>,
+        sides: (Lent<'_>, View<'_>),
+    ) -> Attempt<()> {
+        // SAFETY: The caller's promise is passed on.
+        self.launch = unsafe { gpus.pull(on, (&mut self.at, batch), sides) }.or(self.launch);
+        Ok(self.at.is_at_end(batch).then_some(()))
+    }
+
+    /// Launches as many of the next layers as each lie within a segment on both sides.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Gpus::copy_layers`].
+    unsafe fn copy_layers(
+        &mut self,
+        (gpus, gpu): (&mut Gpus, u32),
+        (batch, repeat): (Batch<'_>, Repeat),
+        views: [View<'_>; 2],
+        recall: Option<Recall>,
+    ) -> Option<Attempt<()>> {
+        let (Batch::Pages(grid, pairs), reach) = (batch, batch.reach()?) else { return None };
+        let spans = [(grid.source, reach.source), (grid.destination, reach.destination)];
+        let base = |layer: u64, side: usize| {
+            let (start, end) = spans[side];
+            let view = views[side].skip(layer * repeat.strides[side] + start);
+            Some(view.together(end - start)?.address)
+        };
+        let bases = (self.layers..=repeat.more).map_while(|it| Some([base(it, 0)?, base(it, 1)?]));
+        let bases: ArrayVec<_, MAX_LAYERS> = bases.take(MAX_LAYERS).collect();
+        if bases.is_empty() || self.at != Position::default() {
+            return None;
+        }
+        let pages = (Grid { source: 0, destination: 0, ..grid }, pairs);
+        // SAFETY: These are the caller's pieces.
+        let launched = unsafe { gpus.copy_layers(gpu, pages, &bases, recall) };
+        Some(launched.map(|launch| {
+            reached("layers");
+            (self.launch, self.layers) = (Some(launch?), self.layers + bases.len() as u64);
+            (self.layers > repeat.more).then_some(())
+        }))
+    }
 }
 
 /// Unpacks a payload into place. On a GPU that goes on until the last launch has an outcome.
@@ -180,7 +236,7 @@ pub(super) unsafe fn land(
     payload: Span,
     batch: Batch<'_>,
     to: View<'_>,
-    streaming: bool,
+    (streaming, staged_for): (bool, Option<Owner>),
 ) -> Attempt<()> {
     let ends = [End::Packed(payload.ptr as u64), End::Placed(to)];
     let Place::Gpu(gpu) = to.place else {
@@ -188,6 +244,20 @@ pub(super) unsafe fn land(
         unsafe { copy_parts(batch, ends, streaming) };
         return Ok(Some(()));
     };
+    // Its last launch stands for all, so it does not change to staging halfway.
+    if let Some(owner) = staged_for.filter(|_| underway.launch.is_none_or(|it| it.is_staged())) {
+        // SAFETY: The caller vouches for both sides.
+        match unsafe { gpus.scatter_staged((gpu, owner), (&mut underway.at, batch), (payload, to)) }
+        {
+            Staged::Taken(launch) => {
+                reached("staged scatter");
+                underway.launch = Some(launch);
+                return Ok(underway.at.is_at_end(batch).then_some(()));
+            }
+            Staged::Later => return Ok(None),
+            Staged::No => {}
+        }
+    }
     underway.go_on(batch, ends, |part, [from, to]| {
         let Some(stage) = gpus.stage(gpu, part.index().len())? else { return Ok(None) };
         let whole = Batch::single(Piece { source: 0, destination: 0, len: part.bytes() });
@@ -200,36 +270,47 @@ pub(super) unsafe fn land(
     })
 }
 
-/// Copies pieces between two places of the same kind. From a peer's memory it leaves out what the
-/// peer has recalled, which only the peer can tell from a success.
+/// Copies pieces within host memory, or into a GPU that reaches the source. From a peer's memory it
+/// leaves out what the peer has recalled, which only the peer can tell from a success.
 ///
 /// # Safety
 ///
 /// The pieces are valid on both sides, and stay so until each launch has an outcome. So does the
-/// recall's table.
+/// recall's table. Only a copy within GPU memory has more than one layer.
 pub(super) unsafe fn copy(
     (gpus, underway): (&mut Gpus, &mut Underway),
-    batch: Batch<'_>,
+    (batch, repeat): (Batch<'_>, Repeat),
     (from, to): (View<'_>, View<'_>),
-    recall: Option<Recall>,
+    (recall, owner): (Option<Recall>, Owner),
     streaming: bool,
 ) -> Attempt<()> {
-    assert_eq!(from.place, to.place);
-    let from = match recall.filter(|_| !Defect::NoRecall.is_on()) {
-        Some(recall) => End::Lent(from, recall),
-        None => End::Placed(from),
-    };
-    let ends = [from, End::Placed(to)];
+    let recall = recall.filter(|_| !Defect::NoRecall.is_on());
+    let source = |from| recall.map_or(End::Placed(from), |recall| End::Lent(from, recall));
     // SAFETY: The caller vouches for the pieces.
     unsafe {
-        match to.place {
-            Place::Gpu(gpu) => {
-                underway.go_on(batch, ends, |part, sides| gpus.copy(gpu, part, sides))
-            }
-            Place::Host => {
-                copy_parts(batch, ends, streaming);
-                Ok(Some(()))
-            }
+        let Place::Gpu(gpu) = to.place else {
+            assert_eq!(from.place, Place::Host);
+            copy_parts(batch, [source(from), End::Placed(to)], streaming);
+            return Ok(Some(()));
+        };
+        if from.place == Place::Host {
+            reached("pull from host");
+            let from = Lent { end: End::Placed(from), recall, is_on_host: true };
+            return underway.pull(gpus, (gpu, owner), batch, (from, to));
         }
+        if repeat.more > 0
+            && let Some(copied) =
+                underway.copy_layers((gpus, gpu), (batch, repeat), [from, to], recall)
+        {
+            return copied;
+        }
+        let [skip_from, skip_to] = repeat.strides.map(|stride| stride * underway.layers);
+        let ends = [source(from.skip(skip_from)), End::Placed(to.skip(skip_to))];
+        let copied = underway.go_on(batch, ends, |part, sides| gpus.copy(gpu, part, sides))?;
+        if copied.is_some() && underway.layers < repeat.more {
+            (underway.layers, underway.at) = (underway.layers + 1, Position::default());
+            return Ok(None);
+        }
+        Ok(copied)
     }
 }

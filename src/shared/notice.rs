@@ -29,6 +29,11 @@ pub(crate) enum Notice {
     /// It may repeat. If the grant is dead, call `Workers::refuse_borrow`, which leaves the region open
     /// to a later request.
     Borrow { peer: Id, region: Id, grant: Id },
+    /// Let this GPU read a region that is borrowed, and record the answer in
+    /// `PeerState::gpu_loans`. It may repeat.
+    Import { peer: Id, region: Id, gpu: u32 },
+    /// Call `Workers::add_staging`, unless the settings allow none.
+    Stage { worker: usize, gpu: u32 },
     /// Tell the peer that a write under its grant failed.
     WriteFailed { peer: Id, grant: Id, fault: Fault },
     /// A region waits for grants that have just become quiet. Call `collect` on the peer's ledger.

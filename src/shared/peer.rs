@@ -10,6 +10,7 @@ use super::counters::PeerCounters;
 use super::engine::Shared;
 use crate::config::{Settings, Transport};
 use crate::error::Fault;
+use crate::gpu::GpuLoans;
 use crate::memory::grants::Grantee;
 use crate::memory::id::{Id, MAX_ENTRIES};
 use crate::memory::keys::PeerKeys;
@@ -113,6 +114,7 @@ pub(crate) struct PeerState {
     /// On shm, written by the control thread: its regions by its ids, each as mapped here with
     /// `READ`, or `Window::REFUSED`. A GPU window's place is a GPU whose kernels reach it.
     pub borrowed: Windows,
+    pub gpu_loans: GpuLoans,
     /// On shm: how we take back what it copies from. Without this nothing is lent to it.
     pub recalls: Option<Arc<Recalls>>,
     /// Until the control thread has sent it to the peer.
@@ -160,6 +162,10 @@ impl PeerState {
             revoked: Words::new(only_if(caps.has_rdma(), terms.max_grants as usize)),
             lent: Windows::new(only_if(caps.can_map, shared.settings.max_regions)),
             borrowed: Windows::new(only_if(caps.can_map, terms.max_regions as usize)),
+            gpu_loans: GpuLoans::new(
+                only_if(caps.can_map, shared.settings.max_regions),
+                only_if(caps.can_map, terms.max_regions as usize),
+            ),
             keys: PeerKeys::default(),
             counters: PeerCounters::default(),
             id,

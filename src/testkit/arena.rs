@@ -12,9 +12,10 @@ use std::sync::{Arc, Mutex};
 
 use crate::error::Fault;
 use crate::gpu::copier::{Copier, Stage, Ticket};
-use crate::gpu::fake::FakeCopier;
+use crate::gpu::fake::{FakeCopier, layered};
 use crate::memory::Place;
-use crate::memory::batch::{Batch, Side};
+use crate::memory::batch::{Batch, Grid, Side};
+use crate::memory::recall::Recall;
 use crate::memory::span::Span;
 use crate::reduce::{Element, Reduce};
 use crate::sync::lock;
@@ -145,8 +146,7 @@ impl Arena {
         let deed = deed.filter(|deed| deed.range.start <= start && end <= deed.range.end);
         let is_allowed = deed.is_some_and(|deed| match toucher {
             Toucher::Nic => deed.is_open,
-            _ if deed.place == Place::Host => false,
-            Toucher::Kernel(side) if side == deed.side => deed.is_open,
+            Toucher::Kernel(side) if side == deed.side => deed.is_open && deed.place != Place::Host,
             // A borrower may read for as long as it has the mapping.
             Toucher::Kernel(_) => !is_write,
         });
@@ -252,6 +252,18 @@ impl Copier for Watched {
         let pieces = batch
             .pieces()
             .map(|p| [from.address(p.source, 0), to.address(p.destination, 0), p.len]);
+        Ok(self.launched(ticket, pieces.collect()))
+    }
+
+    unsafe fn copy_layers(
+        &mut self,
+        pages: (Grid, &[[u32; 2]]),
+        layers: &[[u64; 2]],
+        recall: Option<Recall>,
+    ) -> Result<Ticket, Fault> {
+        // SAFETY: The caller's promise.
+        let ticket = unsafe { self.copier.copy_layers(pages, layers, recall) }?;
+        let pieces = layered(pages, layers).into_iter().map(|p| [p.source, p.destination, p.len]);
         Ok(self.launched(ticket, pieces.collect()))
     }
 

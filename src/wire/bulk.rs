@@ -6,14 +6,14 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use crate::error::Fault;
-use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach};
+use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Repeat};
 use crate::memory::id::Id;
 
 #[cfg(target_endian = "big")]
 compile_error!("the wire format is the memory layout of a little-endian machine");
 
 /// No more requests than this are unanswered on one link.
-pub(crate) const MAX_UNANSWERED: usize = 64;
+pub(crate) const MAX_UNANSWERED: usize = 256;
 
 /// The longest index of a `Get`, which its target has to keep until it answers.
 pub(crate) const MAX_GET_INDEX_BYTES: usize = 2048;
@@ -44,6 +44,28 @@ pub(crate) enum Kind {
     Refused,
     /// The oldest was a `Get`, and this is its payload.
     Data,
+    /// A `Put` whose payload is in the sender's staging, where the job's region and offset say.
+    /// It stays there until the answer.
+    PutLent,
+    /// The same for `Data`, with a job that says nothing else. It stays there until `Freed`.
+    DataLent,
+    /// The payloads of the oldest `count` of `DataLent` are read no more.
+    Freed,
+}
+
+/// How far a request's payload may be staged, by whichever end has it on a GPU.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, TryFromBytes, IntoBytes, Immutable,
+)]
+#[repr(u32)]
+pub(crate) enum Staging {
+    None,
+    /// It still travels in the slot.
+    InSlot,
+    /// It may also be lent, in host memory.
+    Host,
+    /// Or in GPU memory.
+    Device,
 }
 
 /// Why a target did not do what it was asked.
@@ -86,12 +108,21 @@ pub(crate) struct Head {
     /// Of a request, the entries of its index.
     pub count: u32,
     /// Where the payload starts in the slot.
-    pub payload_at: u64,
+    pub payload_at: u32,
+    pub staging: Staging,
 }
 
 impl Head {
     pub fn new(kind: Kind, count: u32) -> Self {
-        Self { kind, ranges: false, lazy: false, streaming: false, count, payload_at: 0 }
+        Self {
+            kind,
+            ranges: false,
+            lazy: false,
+            streaming: false,
+            count,
+            payload_at: 0,
+            staging: Staging::None,
+        }
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
@@ -113,10 +144,13 @@ pub(crate) struct Job {
     /// Of a `Pull`: the lent region, and where the batch's offsets count from in it.
     pub region: Id,
     pub region_offset: u64,
-    /// Of a `Pull`: the number under which its sender would recall it.
+    /// Of a `Pull`: the number under which its sender would recall it. Of a `Fence` that ends
+    /// a read from a lent region: the number of that loan.
     pub stripe: u64,
     /// Unless the index lists ranges.
     pub grid: Grid,
+    /// Only of a `Pull` of pages into a GPU.
+    pub repeat: Repeat,
 }
 
 impl Job {
@@ -127,6 +161,6 @@ impl Job {
             true => Batch::Ranges(FromBytes::ref_from_bytes(index).ok()?),
             false => Batch::Pages(self.grid, FromBytes::ref_from_bytes(index).ok()?),
         };
-        Some((batch, batch.reach()?))
+        Some((batch, self.repeat.reach(batch.reach()?)?))
     }
 }

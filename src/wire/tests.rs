@@ -10,6 +10,7 @@ use super::frame::{Frame, MAX_FRAME_BYTES, MAX_WHOLE_BYTES, Update, WORD_BYTES, 
 use crate::error::ErrorKind;
 use crate::memory::Rights;
 use crate::memory::batch::Grid;
+use crate::memory::batch::Repeat;
 use crate::memory::id::Id;
 use crate::memory::keys::Keyed;
 use crate::testkit::properties;
@@ -146,12 +147,13 @@ proptest! {
 
     #[test]
     fn a_head_is_read_exactly_when_its_kind_and_flags_are_valid(
-        kind in 0..10u8,
+        kind in 0..13u8,
         flags in [0..3u8, 0..3, 0..3],
-        rest in any::<[u8; 12]>(),
+        rest in any::<[u8; 8]>(),
+        staging in 0..6u32,
     ) {
-        let bytes = [&[kind][..], &flags, &rest].concat();
-        let is_valid = (1..=Kind::Data as u8).contains(&kind) && flags.iter().all(|&flag| flag < 2);
+        let bytes = [&[kind][..], &flags, &rest, &staging.to_le_bytes()].concat();
+        let is_valid = (1..=Kind::Freed as u8).contains(&kind) && staging < 4 && flags.iter().all(|&flag| flag < 2);
         let read = Head::decode(&bytes).map(|head| head.as_bytes().to_vec());
         prop_assert_eq!(read, is_valid.then_some(bytes));
     }
@@ -163,7 +165,7 @@ proptest! {
         (count, ranges) in (0..5u32, any::<bool>()),
     ) {
         let grid = Grid { source, destination, source_stride, destination_stride, len };
-        let job = Job { grant: Id(1), offset: 0, region: Id(1), region_offset: 0, stripe: 0, grid };
+        let job = Job { grant: Id(1), offset: 0, region: Id(1), region_offset: 0, stripe: 0, grid, repeat: Repeat::NONE };
         let page = |start: u64, page: u64, stride: u64| u128::from(start) + u128::from(page) * u128::from(stride);
         let piece = |entry: &[u64]| match *entry {
             [pair] => [

@@ -4,8 +4,9 @@ use super::dispatch::Dispatcher;
 use super::tasks::Task;
 use crate::conn::RailEnd;
 use crate::error::Fault;
-use crate::gpu::copier::Copier;
+use crate::gpu::stager::Staging;
 use crate::memory::id::Id;
+use crate::op::gpus::Gpu;
 use crate::op::ports::PortEnd;
 use crate::rail::Rail;
 use crate::shared::{Garbage, Notice};
@@ -30,7 +31,8 @@ pub(super) enum Command {
     Flush(Id, Garbage),
     LosePeer(Id, Fault),
     ForgetPeer(Id),
-    AddCopier(u32, Box<dyn Copier>),
+    AddCopier(u32, Box<Gpu>),
+    AddStaging(u32, Option<Box<Staging>>),
     Barrier(Garbage),
     #[cfg(feature = "testkit")]
     Panic,
@@ -91,6 +93,7 @@ impl Command {
                 all.with_conn(peer, |conn, cx| conn.receiver().forget_messages(cx));
             }
             Self::AddCopier(gpu, copier) => cx.gpus.add(gpu, copier),
+            Self::AddStaging(gpu, staging) => cx.gpus.add_staging(gpu, staging, cx.now),
             Self::Barrier(garbage) => cx.discard_after_launches(garbage),
             #[cfg(feature = "testkit")]
             Self::Panic => panic!("a test asked this worker to panic"),

@@ -14,8 +14,10 @@ use crate::config::Settings;
 use crate::conn::{Connection, KEPT_SLOT_BYTES, RailEnd};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::gpu::copier::Copier;
+use crate::gpu::stager::Staging;
 use crate::memory::id::Id;
 use crate::memory::room::check_room;
+use crate::op::gpus::Gpu;
 use crate::op::ports::PortEnd;
 use crate::rail::{Rail, RailSpec};
 use crate::shared::{Garbage, MAX_RAILS, Notice, PeerState, Shared, Terms, Waker};
@@ -212,7 +214,12 @@ impl Workers {
 
     /// Gives a worker its copier for a GPU, once, before any memory of that GPU is handed out.
     pub fn add_copier(&self, worker: usize, ordinal: u32, copier: Box<dyn Copier>) {
-        self.send(worker, Command::AddCopier(ordinal, copier));
+        self.send(worker, Command::AddCopier(ordinal, Gpu::new(copier)));
+    }
+
+    /// Answers a [`Notice::Stage`].
+    pub fn add_staging(&self, worker: usize, ordinal: u32, staging: Option<Box<Staging>>) {
+        self.send(worker, Command::AddStaging(ordinal, staging));
     }
 
     #[cfg(feature = "testkit")]

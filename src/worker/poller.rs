@@ -153,7 +153,10 @@ impl Poller {
             Idle::Yield => return Rest::Yield,
             Idle::Sleep if self.idle_since == 0 => self.idle_since = clock::precise_ns(),
             Idle::Sleep => match clock::precise_ns() - self.idle_since {
-                idle_ns if idle_ns >= self.spin_ns => {
+                idle_ns
+                    if idle_ns >= self.spin_ns
+                        && !self.worker.expects_gpu_work(self.idle_since + idle_ns) =>
+                {
                     self.waker.bell.listen();
                     if self.timed_pass() == 0 && !is_over() {
                         return Rest::Sleep(self.worker.arm());

@@ -59,6 +59,14 @@ impl Worker {
         }
     }
 
+    /// Whether GPU memory has moved so lately that more is likely to. Waking takes as long as a GPU
+    /// does to move hundreds of megabytes.
+    pub fn expects_gpu_work(&self, now_ns: u64) -> bool {
+        let cx = &self.all.cx;
+        cx.gpus.used_at != 0
+            && now_ns < cx.gpus.used_at + crate::shared::nanoseconds(cx.shared.settings.gpu.spin)
+    }
+
     /// One bounded pass. Returns how much it did.
     #[inline]
     pub fn step(&mut self, now_ns: u64) -> usize {
@@ -297,7 +305,8 @@ impl Worker {
     /// It relies on little, so that it works after a panic too.
     pub fn halt(&mut self) -> bool {
         let Dispatcher { cx, tasks, .. } = &mut self.all;
-        cx.gpus.poll();
+        cx.gpus.shut_out(|_| true);
+        cx.gpus.poll(cx.now);
         tasks.all().filter_map(|task| task.rail.as_mut()).fold(
             !cx.gpus.is_busy(),
             |is_quiet, rail| {

@@ -196,7 +196,7 @@ pub fn best_path(side: &Side, source: Memory, destination: Memory) -> Path {
     match (side.setup.transport, source, destination.is_on_gpu()) {
         (Transport::Local, ..) => Path::Local,
         (Transport::Verbs, ..) => Path::Rdma,
-        (Transport::Shm, Memory::Engine, false) => Path::Mapped,
+        (Transport::Shm, Memory::Engine, _) => Path::Mapped,
         (Transport::Shm, Memory::Gpu, true) => Path::CudaIpc,
         #[cfg(feature = "testkit")]
         (Transport::Shm, Memory::CallerGpu(Allocator::Middle), true) => Path::CudaIpc,

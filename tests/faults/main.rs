@@ -40,6 +40,8 @@ mod revocation;
 mod scale;
 mod soak;
 mod sources;
+#[cfg(feature = "testkit")]
+mod staging;
 mod traffic;
 
 use spinlane::{Drive, Transport};

@@ -35,7 +35,7 @@ def test_pages_of_tensors_move(pair, dtype, devices):
     ("allocator", "path"),
     [
         ("backend:native", "cuda-ipc"),
-        ("expandable_segments:True", "packed"),
+        ("expandable_segments:True", "cuda-ipc"),
         ("backend:cudaMallocAsync", "packed"),
     ],
 )

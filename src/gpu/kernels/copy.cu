@@ -32,6 +32,7 @@ struct Pages {
     u64 units;
     u64 task_units;  // touches at most THREADS pages
     uint2 few_pairs[64];
+    u64 layers[64][2];  // for each row of blocks, what is added to the two sides' addresses
 };
 
 struct alignas(16) Range {
@@ -126,8 +127,9 @@ __device__ __forceinline__ void copy_pages(const Pages &pages) {
         u64 first_page = page_of(pages, start), mine = first_page + threadIdx.x;
         if (mine <= page_of(pages, start + units - 1)) {
             uint2 pair = pages.pairs ? load_fresh(pages.pairs + mine) : pages.few_pairs[mine];
-            addresses[threadIdx.x] = {place(pages.source, mine, pair.x),
-                                      place(pages.destination, mine, pair.y)};
+            const u64 *layer = pages.layers[blockIdx.y];
+            addresses[threadIdx.x] = {layer[0] + place(pages.source, mine, pair.x),
+                                      layer[1] + place(pages.destination, mine, pair.y)};
         }
         __syncthreads();
         move<ALIGNED>(units, pages.recall, pages.report, [&](u32 offset) {

@@ -134,7 +134,8 @@ __device__ __forceinline__ void finish(Report report) {
     __syncthreads();
     if (threadIdx.x != 0) return;
     __threadfence();
-    if (atomicInc(&report.counts->blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+    u32 others = gridDim.x * gridDim.y - 1;
+    if (atomicInc(&report.counts->blocks_done, others) != others) return;
     report.counts->reads = 0;
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -33,7 +33,7 @@ fn every_kind_of_pointer_is_located_and_bounded() {
             assert_eq!(locate(address + offset, len).unwrap(), Place::Gpu(0), "{allocator:?}");
         }
         let beyond = match allocator {
-            Allocator::Middle | Allocator::Mapped => BYTES + (2 << 20),
+            Allocator::Middle | Allocator::Mapped | Allocator::Exportable => BYTES + (2 << 20),
             Allocator::Pooled | Allocator::Managed => BYTES + 1,
         };
         let error = locate(address, beyond).unwrap_err();

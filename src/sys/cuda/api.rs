@@ -117,7 +117,6 @@ macro_rules! entry_points {
         }
     )*};
 }
-#[cfg(any(test, feature = "testkit"))]
 pub(super) use entry_points;
 
 #[inline]
@@ -148,6 +147,7 @@ entry_points! {
     cuEventCreate(event: *mut Handle, flags: u32);
     cuEventRecord(event: Handle, stream: Handle);
     cuEventQuery(event: Handle);
+    cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32);
     cuEventDestroy_v2(event: Handle);
     cuModuleLoadData(module: *mut Handle, image: *const c_char);
     cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
@@ -158,6 +158,7 @@ entry_points! {
     cuLaunchHostFunc(stream: Handle, call: unsafe extern "C" fn(*mut c_void), data: *mut c_void);
     cuMemAlloc_v2(address: *mut u64, len: usize);
     cuMemFree_v2(address: u64);
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuMemHostAlloc(address: *mut u64, len: usize, flags: u32);
     cuMemHostRegister_v2(address: u64, len: usize, flags: u32);
     cuMemHostUnregister(address: u64);
@@ -174,6 +175,27 @@ entry_points! {
     cuFlushGPUDirectRDMAWrites(target: u32, scope: u32);
 }
 
+/// `cuMemcpyBatchAsync` as CUDA 12.8 has it, which later drivers keep: the destinations, sources,
+/// lengths and their count, the attributes, the first copy of each and their count, where to say
+/// which copy failed, and the stream. The attributes are the order of access, two hints of two words, and flags.
+pub(super) type CopyBatch = unsafe extern "C" fn(
+    *const u64,
+    *const u64,
+    *const u64,
+    usize,
+    *const [u32; 6],
+    *const usize,
+    usize,
+    *mut usize,
+    Handle,
+) -> u32;
+
+/// It is newer than the version of cudarc's bindings, and than some drivers that we run on.
+pub(super) fn copy_batch() -> Option<CopyBatch> {
+    static ENTRY: OnceLock<Result<CopyBatch, Code>> = OnceLock::new();
+    resolve(&ENTRY, "cuMemcpyBatchAsync\0").ok()
+}
+
 macro_rules! constants {
     ($($name:ident = $value:literal, $($theirs:ident)::+;)*) => {$(
         pub(super) const $name: u32 = $value;
@@ -181,6 +203,9 @@ macro_rules! constants {
         const _: () = assert!($name as u64 == cudarc::driver::sys::$($theirs)::+ as u64);
     )*};
 }
+
+/// cudarc has this one as a flag, not in an enum.
+pub(super) const POSIX_FD: u32 = 1;
 
 constants! {
     INVALID_VALUE = 1, CUresult::CUDA_ERROR_INVALID_VALUE;
@@ -213,6 +238,7 @@ constants! {
 
     MEMORY_TYPE = 2, CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
     SYNC_MEMOPS = 6, CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+    BUFFER_ID = 7, CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID;
     IS_MANAGED = 8, CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED;
     ORDINAL = 9, CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
     HAS_IPC = 10, CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
@@ -233,5 +259,7 @@ constants! {
     REGISTER_MAPPED = 2, CU_MEMHOSTREGISTER_DEVICEMAP;
     REGISTER_READ_ONLY = 8, CU_MEMHOSTREGISTER_READ_ONLY;
     LAZY_PEER_ACCESS = 1, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
+    ON_DEVICE = 1, CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+    READ = 1, CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ;
     DMA_BUF_FD = 1, CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
 }

@@ -76,6 +76,11 @@ impl Pointer {
     }
 }
 
+/// Whether [`Current::copy_all`] takes one call of the driver.
+pub(crate) fn copies_in_batches() -> bool {
+    api::copy_batch().is_some()
+}
+
 pub(crate) fn host_page_bytes() -> u64 {
     rustix::param::page_size() as u64
 }
@@ -155,13 +160,14 @@ impl Current {
         }
     }
 
-    /// Lets every GPU's kernels read these whole pages.
+    /// Lets every GPU read these whole pages, and perhaps write them.
     ///
     /// # Safety
     ///
     /// They stay mapped until [`unpin`](Self::unpin).
-    pub unsafe fn pin_to_read(&self, address: u64, len: usize) -> Result<(), Code> {
-        let flags = api::REGISTER_PORTABLE | api::REGISTER_MAPPED | api::REGISTER_READ_ONLY;
+    pub unsafe fn pin_range(&self, address: u64, len: usize, writable: bool) -> Result<(), Code> {
+        let rights = if writable { 0 } else { api::REGISTER_READ_ONLY };
+        let flags = api::REGISTER_PORTABLE | api::REGISTER_MAPPED | rights;
         // SAFETY: The caller vouches for the range.
         unsafe { api::cuMemHostRegister_v2(address, len, flags) }
     }
@@ -196,6 +202,40 @@ impl Current {
     ) -> Result<(), Code> {
         // SAFETY: The caller vouches for the ranges.
         unsafe { api::cuMemcpyAsync(destination, source, len, stream.0) }
+    }
+
+    /// Has a copy engine move each source to its destination, in any order. The stream is not the
+    /// default one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), for each. No destination overlaps a source.
+    pub unsafe fn copy_all(
+        &self,
+        stream: RawStream,
+        [sources, destinations, lens]: [&[u64]; 3],
+    ) -> Result<(), Code> {
+        // In stream order. The driver would give one short copy to the GPU's cores, unless it is
+        // asked to overlap with them, which makes a long list slower.
+        let attributes = [1, 0, 0, 0, 0, u32::from(lens.len() == 1)];
+        let count = lens.len();
+        assert!(sources.len() == count && destinations.len() == count);
+        let Some(batch) = api::copy_batch() else {
+            // SAFETY: The caller vouches for the ranges.
+            return (0..count).try_for_each(|at| unsafe {
+                self.copy(stream, sources[at], destinations[at], lens[at] as usize)
+            });
+        };
+        let (to, from, lens) = (destinations.as_ptr(), sources.as_ptr(), lens.as_ptr());
+        // SAFETY: Each list has `count` entries, and the caller vouches for the ranges.
+        Code::check(unsafe { batch(to, from, lens, count, &attributes, &0, 1, &mut 0, stream.0) })
+    }
+
+    /// How much of the GPU's memory nobody has taken.
+    pub fn free_bytes(&self) -> Result<u64, Code> {
+        let mut free = 0;
+        // SAFETY: The pointers are to locals.
+        unsafe { api::cuMemGetInfo_v2(&mut free, &mut 0) }.map(|()| free as u64)
     }
 
     /// Where the allocation or the one mapping that holds `address` starts and ends.

@@ -12,6 +12,7 @@ mod stream;
 #[cfg(any(test, feature = "testkit"))]
 #[cfg_attr(not(test), allow(dead_code, reason = "only the unit tests use all of it"))]
 mod testkit;
+mod vmm;
 
 pub(crate) use api::is_forked;
 pub(crate) use code::Code;
@@ -20,9 +21,12 @@ pub use info::GpuInfo;
 #[cfg(all(test, not(spinlane_loom)))]
 pub(crate) use info::WriteOrdering;
 pub(crate) use info::{Uuid, describe, devices, ordinal_of};
-pub(crate) use memory::{IpcHandle, Pointer, PointerKind, host_page_bytes, read, write};
+pub(crate) use memory::{
+    IpcHandle, Pointer, PointerKind, copies_in_batches, host_page_bytes, read, write,
+};
 pub(crate) use stream::{Kernel, RawEvent, RawStream};
 #[cfg(any(test, feature = "testkit"))]
 pub(crate) use testkit::RawGraph;
 #[cfg(test)]
 pub(crate) use testkit::holds_in_forked_child;
+pub(crate) use vmm::buffer_id;

@@ -103,6 +103,18 @@ impl Current {
         Ok(RawEvent(event))
     }
 
+    /// Makes the event follow the work that is in `stream` now.
+    pub fn record_again(&self, event: RawEvent, stream: RawStream) -> Result<(), Code> {
+        // SAFETY: Both are live.
+        unsafe { api::cuEventRecord(event.0, stream.0) }
+    }
+
+    /// Makes later work in `stream` wait for what the event follows now.
+    pub fn wait_in(&self, stream: RawStream, event: RawEvent) -> Result<(), Code> {
+        // SAFETY: Both are live.
+        unsafe { api::cuStreamWaitEvent(stream.0, event.0, 0) }
+    }
+
     pub fn has_happened(&self, event: RawEvent) -> Result<bool, Code> {
         // SAFETY: The event is live.
         is_done(unsafe { api::cuEventQuery(event.0) })
@@ -126,11 +138,11 @@ impl Current {
         &self,
         stream: RawStream,
         kernel: Kernel,
-        size: (u32, u32),
+        (blocks, threads): (u32, u32),
         argument: &T,
     ) -> Result<(), Code> {
         // SAFETY: The caller's promise is passed on.
-        unsafe { self.launch_early_if(false, stream, kernel, size, argument) }
+        unsafe { self.launch_early_if(false, stream, kernel, ([blocks, 1], threads), argument) }
     }
 
     /// With `is_early`, the kernel starts as soon as the one before it in the stream admits it.
@@ -143,13 +155,13 @@ impl Current {
         is_early: bool,
         stream: RawStream,
         kernel: Kernel,
-        (blocks, threads): (u32, u32),
+        ([columns, rows], threads): ([u32; 2], u32),
         argument: &T,
     ) -> Result<(), Code> {
         let early =
             api::LaunchAttribute { id: api::MAY_START_EARLY, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let config = api::LaunchConfig {
-            blocks: [blocks, 1, 1],
+            blocks: [columns, rows, 1],
             threads: [threads, 1, 1],
             shared_bytes: 0,
             stream: stream.0,

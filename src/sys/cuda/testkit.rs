@@ -2,38 +2,14 @@
 
 #![allow(non_snake_case)]
 
-use super::api::{Handle, entry_points};
+use super::api::{self, Handle, entry_points};
 use super::code::Code;
 use super::context::Current;
 use super::stream::RawStream;
+use super::vmm::{
+    Access, Location, Properties, cuMemMap, cuMemRelease, cuMemSetAccess, cuMemUnmap,
+};
 
-/// `CUmemLocation` of a device.
-#[repr(C)]
-struct Location {
-    kind: u32,
-    ordinal: u32,
-}
-
-/// `CUmemAllocationProp`.
-#[repr(C)]
-pub(super) struct Properties {
-    kind: u32,
-    handle_kinds: u32,
-    location: Location,
-    windows_metadata: usize,
-    compression: u8,
-    gpu_direct: u8,
-    reserved: [u8; 6],
-}
-
-/// `CUmemAccessDesc`.
-#[repr(C)]
-pub(super) struct Access {
-    location: Location,
-    flags: u32,
-}
-
-const DEVICE: u32 = 1;
 const PINNED: u32 = 1;
 const READ_WRITE: u32 = 3;
 const ATTACH_GLOBAL: u32 = 1;
@@ -41,10 +17,7 @@ const CAPTURE_GLOBAL: u32 = 0;
 
 entry_points! {
     cuCtxGetCurrent(context: *mut Handle);
-    cuMemAddressReserve(address: *mut u64, len: usize, alignment: usize, at: u64, flags: u64);
     cuMemCreate(memory: *mut u64, len: usize, properties: *const Properties, flags: u64);
-    cuMemMap(address: u64, len: usize, offset: usize, memory: u64, flags: u64);
-    cuMemSetAccess(address: u64, len: usize, access: *const Access, count: usize);
     cuMemAllocAsync(address: *mut u64, len: usize, stream: Handle);
     cuMemAllocManaged(address: *mut u64, len: usize, flags: u32);
     cuStreamBeginCapture_v2(stream: Handle, mode: u32);
@@ -73,35 +46,41 @@ impl Current {
         Ok(context != 0)
     }
 
-    /// Maps `count` pieces back to back, in a reservation that has room for one more.
-    pub fn allocate_mapped(
+    /// Maps new memory, which is freed when it is unmapped.
+    ///
+    /// # Safety
+    ///
+    /// The range is an unmapped part of the caller's reservation.
+    pub unsafe fn map_new(
         &self,
         ordinal: u32,
-        count: usize,
-        piece_bytes: usize,
-    ) -> Result<u64, Code> {
-        let location = || Location { kind: DEVICE, ordinal };
+        (address, len): (u64, usize),
+        is_exportable: bool,
+    ) -> Result<(), Code> {
+        let location = Location { kind: api::ON_DEVICE, ordinal };
         let properties = Properties {
             kind: PINNED,
-            handle_kinds: 0,
-            location: location(),
-            windows_metadata: 0,
-            compression: 0,
+            handle_kinds: if is_exportable { api::POSIX_FD } else { 0 },
+            location,
             gpu_direct: super::describe(ordinal)?.gpudirect.into(),
-            reserved: [0; 6],
+            ..Properties::default()
         };
-        let (mut address, mut memory) = (0, 0);
-        // SAFETY: The pointers are to locals laid out as in cuda.h, and the reservation is new.
+        let mut memory = 0;
+        // SAFETY: The pointers are to locals laid out as in cuda.h. The caller vouches for the range.
         unsafe {
-            cuMemAddressReserve(&mut address, (count + 1) * piece_bytes, 0, 0, 0)?;
-            for index in 0..count {
-                cuMemCreate(&mut memory, piece_bytes, &properties, 0)?;
-                cuMemMap(address + (index * piece_bytes) as u64, piece_bytes, 0, memory, 0)?;
-            }
-            let access = Access { location: location(), flags: READ_WRITE };
-            cuMemSetAccess(address, count * piece_bytes, &access, 1)?;
+            cuMemCreate(&mut memory, len, &properties, 0)?;
+            cuMemMap(address, len, 0, memory, 0)?;
+            cuMemRelease(memory)?;
+            cuMemSetAccess(address, len, &Access { location, flags: READ_WRITE }, 1)
         }
-        Ok(address)
+    }
+
+    /// # Safety
+    ///
+    /// The range is one of the caller's mappings, which nothing uses.
+    pub unsafe fn unmap(&self, (address, len): (u64, usize)) -> Result<(), Code> {
+        // SAFETY: The caller vouches for the range.
+        unsafe { cuMemUnmap(address, len) }
     }
 
     pub fn allocate_pooled(&self, stream: RawStream, len: usize) -> Result<u64, Code> {

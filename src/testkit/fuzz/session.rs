@@ -16,6 +16,7 @@ use crate::config::{Idle, Settings, Transport};
 use crate::error::Fault;
 use crate::gpu::fake::FakeCopier;
 use crate::memory::batch::Grid;
+use crate::memory::batch::Repeat;
 use crate::memory::id::{Id, MAX_ENTRIES};
 use crate::memory::span::Span;
 use crate::memory::window::{Spot, Window};
@@ -298,6 +299,10 @@ impl Script {
                     workers.rail_drained(state, rail);
                     self.add_primary();
                 }
+                Notice::Import { region, gpu, .. } => {
+                    state.gpu_loans.open(gpu, region, Window::REFUSED);
+                    state.attend();
+                }
                 Notice::PeerQuiet { .. } => state.ledger.close(),
                 Notice::PeerGone { .. } => self.is_gone = true,
                 _ => {}
@@ -354,18 +359,26 @@ fn frames(input: &mut Input<'_>) -> Vec<u8> {
 
 /// A slot whose parts are in their places.
 fn slot(input: &mut Input<'_>) -> Vec<u8> {
-    use Kind::{Ack, Data, Fence, Get, Pull, Put, Refused};
+    use Kind::{Ack, Data, DataLent, Fence, Freed, Get, Pull, Put, PutLent, Refused};
     let choice = input.byte();
     let kind = [Put, Put, Pull, Get, Fence, Ack, Refused, Data][usize::from(choice % 8)];
+    let kind = match (kind, choice >> 6) {
+        (Put, 3) => PutLent,
+        (Data, 3) => DataLent,
+        (Ack, 3) => Freed,
+        _ => kind,
+    };
     let mut head = Head::new(kind, (input.byte() % 5).into());
     [head.ranges, head.lazy, head.streaming] = [8, 16, 32].map(|bit| choice & bit != 0);
     let mut rest = Vec::new();
-    let payload_bytes = if matches!(kind, Put | Pull | Get | Fence) {
+    let payload_bytes = if matches!(kind, Put | PutLent | DataLent | Pull | Get | Fence) {
         let (grant, region) = (first_id(input.byte()), first_id(input.byte()));
         let [offset, region_offset, source, destination, source_stride, destination_stride, len] =
             std::array::from_fn(|_| input.number());
         let grid = Grid { source, destination, source_stride, destination_stride, len };
-        let job = Job { grant, offset, region, region_offset, stripe: offset, grid };
+        let more = u64::from(kind == Pull && choice >= 192);
+        let repeat = Repeat { more, strides: [source_stride, destination_stride] };
+        let job = Job { grant, offset, region, region_offset, stripe: offset, grid, repeat };
         let word = |_| match head.ranges {
             true => input.number(),
             false => input.number() << 32 | u64::from(input.byte()),
@@ -376,6 +389,6 @@ fn slot(input: &mut Input<'_>) -> Vec<u8> {
     } else {
         input.number()
     };
-    head.payload_at = (size_of::<Head>() + rest.len()) as u64;
+    head.payload_at = (size_of::<Head>() + rest.len()) as u32;
     [head.as_bytes(), &rest, &vec![3; payload_bytes.min(MIN_SLOT_BYTES as u64) as usize]].concat()
 }

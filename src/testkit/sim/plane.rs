@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::World;
-use super::scenario::{MS, one_in};
+use super::scenario::{MS, one_in, pick};
 use super::side::Life;
 use crate::config::Transport;
 use crate::error::Fault;
-use crate::memory::id::Id;
+use crate::gpu::fake::{self, FakeCopier};
+use crate::memory::id::{Id, MAX_ENTRIES};
 use crate::memory::keys::RemoteKeys;
-use crate::memory::segments::Segments;
+use crate::memory::segments::{Segments, View};
 use crate::memory::window::Window;
 use crate::memory::{Place, Rights};
 use crate::rail::RailSpec;
@@ -61,6 +62,9 @@ pub(super) struct Desk {
     rails: BTreeMap<u32, Rail>,
     lent: Vec<Id>,
     tables: Vec<Arc<RemoteKeys>>,
+    /// The buffers of its workers' staging that the peer may borrow, and the memory of all.
+    buffers: BTreeMap<Id, Window>,
+    staging: Vec<Arc<Vec<u128>>>,
     pub is_peer_gone: bool,
 }
 
@@ -97,6 +101,14 @@ impl World {
             side.stand.workers.add_rail(&side.stand.state, spec).unwrap();
         }
         (0..2).for_each(|side| self.sides[side].stand.borrow_from(&self.sides[1 - side].stand));
+        // A run is too short to get far with staging that it has yet to ask for and lend.
+        for side in 0..2 {
+            if self.scenario.gpu_polls.is_some() && !one_in(&mut self.random, 4) {
+                self.stage(side, self.sides[side].stand.state.home, 0);
+                let buffers: Vec<_> = self.plane.desks[side].buffers.keys().copied().collect();
+                buffers.into_iter().for_each(|region| self.lend(side, region));
+            }
+        }
     }
 
     /// One turn of a side's control thread.
@@ -202,6 +214,17 @@ impl World {
                 self.close_rail(side, rail, |rail| rail.is_quiet_there = true);
             }
             Event::Notice(Notice::Lend { region, .. }) => self.lend(side, region),
+            Event::Notice(Notice::Stage { worker, gpu }) => self.stage(side, worker, gpu),
+            Event::Notice(Notice::Import { region, gpu, .. }) => {
+                if state.gpu_loans.get(gpu, region).is_none() {
+                    let is_refused = one_in(&mut self.random, 4);
+                    let window =
+                        if is_refused { Window::REFUSED } else { self.window(other, region) };
+                    self.count(if is_refused { "import refused" } else { "import" });
+                    state.gpu_loans.open(gpu, region, window);
+                }
+                state.attend();
+            }
             Event::Notice(Notice::Borrow { region, grant, .. }) => {
                 self.post(other, Event::Ask { region, grant });
             }
@@ -263,17 +286,55 @@ impl World {
         }
     }
 
+    /// Now and then there is no memory for it, or one of its copy engines will fail.
+    fn stage(&mut self, side: usize, worker: usize, gpu: u32) {
+        let workers = self.sides[side].stand.workers.clone();
+        let Some([len, _]) = self.scenario.staging.filter(|_| !one_in(&mut self.random, 8)) else {
+            self.count("no staging");
+            return workers.add_staging(worker, gpu, None);
+        };
+        let engines = [(); 2].map(|()| {
+            let engine = FakeCopier::new(pick(&mut self.random, &[1, 3, 20]));
+            match self.scenario.gpu_failure {
+                Some((at, call)) if at == side && self.random.bool() => engine.failing_at(call),
+                _ => engine,
+            }
+        });
+        let ((mut staging, memory), desk) =
+            (fake::staging(len, engines), &mut self.plane.desks[side]);
+        desk.staging.push(memory);
+        if self.scenario.transport == Transport::Shm {
+            let buffers = [(staging.host, Place::Host), (staging.device, Place::Gpu(gpu))];
+            staging.regions = buffers.map(|(address, place)| {
+                let id =
+                    Id((MAX_ENTRIES + workers.settings.max_regions - 1 - desk.buffers.len())
+                        as u64);
+                let window = Window { start: View::at(address, place), len, rights: Rights::READ };
+                desk.buffers.insert(id, window);
+                Some(id)
+            });
+        }
+        workers.add_staging(worker, gpu, Some(Box::new(staging)));
+    }
+
+    /// All of a side's region, for its peer to read.
+    fn window(&self, owner: usize, region: Id) -> Window {
+        self.plane.desks[owner].buffers.get(&region).copied().unwrap_or_else(|| {
+            let memory = self.sides[owner].memory(region);
+            // SAFETY: A side keeps its regions until the world ends.
+            unsafe { Window::new(memory.view(0), memory.len, Rights::READ) }
+        })
+    }
+
     /// Now and then a mapping fails, or is for another GPU than the one that needs it.
     fn map(&mut self, owner: usize, region: Id) -> Window {
-        let memory = self.sides[owner].memory(region);
-        let mut start = memory.view(0);
-        match start.place {
+        let mut window = self.window(owner, region);
+        match window.start.place {
             _ if one_in(&mut self.random, 8) => return Window::REFUSED,
-            Place::Gpu(_) if one_in(&mut self.random, 4) => start.place = Place::Gpu(1),
+            Place::Gpu(_) if one_in(&mut self.random, 4) => window.start.place = Place::Gpu(1),
             _ => {}
         }
-        // SAFETY: Both sides keep their regions until the run is over.
-        unsafe { Window::new(start, memory.len, Rights::READ) }
+        window
     }
 
     pub(super) fn lose_peer(&mut self, side: usize, cause: Fault) {

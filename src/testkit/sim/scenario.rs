@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::config::{Idle, Settings, Transport, VerbsSettings};
+use crate::config::{GpuSettings, Idle, Settings, Transport, VerbsSettings};
 use crate::sys::verbs::fake::FakeSpec;
 use crate::testkit::stand;
 
@@ -22,6 +22,8 @@ pub(super) struct Scenario {
     pub gpu_polls: Option<u32>,
     /// The side whose first copier fails, and at which launch.
     pub gpu_failure: Option<(usize, u64)>,
+    /// With a GPU, the size of a worker's staging and the shortest transfer that is staged.
+    pub staging: Option<[u64; 2]>,
     /// Whether links fail and pollers stand still.
     pub has_faults: bool,
     /// Whether the default deadline can pass. If not, it cannot hide a hang either.
@@ -48,7 +50,10 @@ impl Scenario {
         let nics = if is_shm { 0 } else { pick(random, &[1, 1, 2, 2, 2, 3]) };
         let gpu_polls = random.bool().then(|| pick(random, &[1, 2, 3, 5, 8, 16]));
         let is_large = one_in(random, if is_shm { 4 } else { 40 });
+        let apart = &mut random.clone().fork();
+        let staging = [pick(apart, &[16 << 10, 1 << 20, 8 << 20]), pick(apart, &[1, 1, 2000])];
         Self {
+            staging: (is_shm || apart.bool()).then_some(staging),
             transport: if is_shm { Transport::Shm } else { Transport::Verbs },
             nics,
             links_per_nic: pick(random, &[1, 1, 1, 2]),
@@ -87,6 +92,13 @@ impl Scenario {
             grace: Duration::from_millis(pick(random, &[1, 3, 10])),
             inbox_bytes: pick(random, &[4096, 4096, 10_000, 1 << 16]),
             spin: Duration::from_micros(pick(random, &[0, 0, 5, 200])),
+            // The last are for staging.
+            max_regions: 16,
+            gpu: GpuSettings {
+                stage_from_bytes: self.staging.map_or(usize::MAX, |[_, from]| from as usize),
+                spin: Duration::from_micros(20),
+                ..GpuSettings::default()
+            },
             verbs,
             ..stand::settings()
         }

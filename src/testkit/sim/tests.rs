@@ -1,15 +1,20 @@
 use std::time::{Duration, Instant};
 
+use super::scenario::Scenario;
 use super::{Defect, Tally, simulate, simulate_with};
+use crate::config::Transport;
 
 /// So many seeds run however long they take. Each of the [`EVENTS`] happens among them.
 const FEWEST_SEEDS: u64 = 400;
 
 const TIME: Duration = Duration::from_secs(20);
 
-const EVENTS: [&str; 25] = [
+const EVENTS: [&str; 28] = [
     "table of keys",
     "short part",
+    "staged gather",
+    "staged scatter",
+    "no staging",
     "long packets lost",
     "failover",
     "shut-out",
@@ -64,6 +69,21 @@ fn every_seed_keeps_the_guarantees() {
     println!("{all:?}");
     for event in EVENTS.into_iter().filter(|_| all.get("seeds") >= Some(&FEWEST_SEEDS)) {
         assert!(all.get(event) > Some(&0), "no seed reached `{event}`");
+    }
+}
+
+/// Few seeds have both a GPU and shared memory, so these are picked out.
+#[test]
+fn gpus_on_one_host_keep_the_guarantees() {
+    let is_wanted = |&seed: &u64| {
+        let scenario = Scenario::new(&mut fastrand::Rng::with_seed(seed));
+        scenario.transport == Transport::Shm && scenario.gpu_polls.is_some()
+    };
+    let count = number_in("SPINLANE_TEST_SEEDS").map_or(80, |count| count as usize / 5);
+    let seeds = (FEWEST_SEEDS..).filter(is_wanted).take(count);
+    let all: Tally = seeds.flat_map(|seed| pass(seed, false)).collect();
+    for event in ["lent payload", "pull from host", "import", "import refused", "layers"] {
+        assert!(count < 80 || all.contains_key(event), "no seed reached `{event}`");
     }
 }
 

@@ -1,0 +1,41 @@
+//! What a peer's worker must know of the loans that involve a GPU. The control thread writes it.
+
+use std::sync::OnceLock;
+
+use super::vmm::LentMappings;
+use crate::memory::MAX_GPUS;
+use crate::memory::id::Id;
+use crate::memory::window::{Window, Windows};
+use crate::sync::words::Words;
+
+#[derive(Debug)]
+pub(crate) struct GpuLoans {
+    /// Of our regions in memory from `cuMemMap`.
+    pub mappings: LentMappings,
+    /// By index of the peer's regions: the number of the last loan that was imported.
+    pub numbers: Words,
+    /// Its regions as each GPU reaches them, where the first import is for the CPU or another GPU.
+    by_gpu: [OnceLock<Windows>; MAX_GPUS],
+}
+
+impl GpuLoans {
+    /// For so many regions of ours and of the peer's.
+    pub fn new(ours: usize, theirs: usize) -> Self {
+        let (mappings, numbers) = (LentMappings::new(ours), Words::new(theirs));
+        Self { mappings, numbers, by_gpu: Default::default() }
+    }
+
+    /// [`Window::REFUSED`] says that this GPU cannot reach it.
+    pub fn get(&self, gpu: u32, region: Id) -> Option<Window> {
+        self.by_gpu[gpu as usize].get()?.get(region)
+    }
+
+    pub fn open(&self, gpu: u32, region: Id, window: Window) {
+        let windows = self.by_gpu[gpu as usize].get_or_init(|| Windows::new(self.numbers.len()));
+        windows.open(region, window);
+    }
+
+    pub fn close(&self, region: Id) {
+        self.by_gpu.iter().filter_map(OnceLock::get).for_each(|windows| _ = windows.close(region));
+    }
+}
