@@ -79,6 +79,20 @@ pub(crate) enum Report {
     },
 }
 
+/// The rail's end of its reports.
+pub(super) struct Reports {
+    pub queue: rtrb::Producer<Report>,
+    /// Whether there are some that the connection has not been woken for.
+    pub has_news: bool,
+}
+
+impl Reports {
+    pub fn push(&mut self, report: Report) {
+        assert!(self.queue.push(report).is_ok(), "the queue has room for every report");
+        self.has_news = true;
+    }
+}
+
 /// The connection's end of a rail.
 pub(crate) struct RailHandle {
     pub id: u32,

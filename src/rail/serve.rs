@@ -1,137 +1,29 @@
-//! A rail as the target: the peer's requests, checked against its grants and answered in order.
+//! One request of the peer: its check against the grant that it names, and its copy.
 //!
-//! Taking a request never waits for room to answer it, so two busy ends cannot block each other.
 //! A live grant's memory stays until this rail has quiesced, which waits for launches. Every
 //! `unsafe` block here rests on that, and on a check of the grant in the same pass.
 
-use std::collections::VecDeque;
-
-use zerocopy::FromZeros;
-
+use super::lane::BulkLane;
 use super::slots::{self, Payload, Underway};
-use super::staging::{GATHERS_PER_PASS, Gather, Stages};
-use super::{Rail, SLOT_COST_BYTES};
+use super::staging::Stages;
 use crate::error::Fault;
-use crate::gpu::copier::{MAX_LAYERS, STAGE_BYTES};
+use crate::gpu::copier::STAGE_BYTES;
 use crate::memory::batch::{Batch, Reach};
 use crate::memory::id::Id;
 use crate::memory::segments::View;
 use crate::memory::span::Span;
 use crate::memory::{Place, Rights};
 use crate::op::Context;
-use crate::op::gpus::{Gathered, Gpus, Launch};
-use crate::shared::Notice;
-use crate::shared::PeerState;
-use crate::transport::Lane;
+use crate::op::gpus::{Gathered, Gpus};
+use crate::shared::{Notice, PeerState};
 use crate::wire::Broken;
-use crate::wire::bulk::{
-    Head, Job, Kind, MAX_GET_INDEX_BYTES, MAX_UNANSWERED, OVERHEAD_BYTES, PASS_BYTES, Refusal,
-    Staging,
-};
-
-const GET_INDEX_WORDS: usize = MAX_GET_INDEX_BYTES / 8;
-
-/// An `Ack` that can wait is sent once it covers this many requests.
-const LAZY_ACKS: usize = 4;
+use crate::wire::bulk::{Head, Job, Kind, PASS_BYTES, Refusal, Staging};
 
 /// `Ok(None)` means that the GPU has more to take, and no room now.
-type Served = Result<Option<()>, Refusal>;
-
-enum Duty {
-    /// Acknowledge once the launch has finished.
-    Ack {
-        launch: Option<Launch>,
-        grant: Id,
-        is_lazy: bool,
-    },
-    Refuse(Refusal),
-    Get {
-        head: Head,
-        job: Job,
-        gathered: Option<Gathered>,
-    },
-}
-
-/// The requests that have not been answered.
-pub(super) struct Duties {
-    queue: VecDeque<Duty>,
-    /// The index of a `Get` lies at its number, modulo the queue's capacity.
-    indices: Box<[u64]>,
-    answered: usize,
-    /// No `Ack` may wait.
-    is_hurried: bool,
-}
-
-impl Duties {
-    pub fn new() -> Self {
-        Self {
-            queue: VecDeque::with_capacity(MAX_UNANSWERED),
-            indices: vec![0; MAX_UNANSWERED * GET_INDEX_WORDS].into(),
-            answered: 0,
-            is_hurried: false,
-        }
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
-    }
-
-    /// Lets no `Ack` wait any longer, and says whether that is news.
-    pub fn hurry(&mut self) -> bool {
-        !self.is_empty() && !std::mem::replace(&mut self.is_hurried, true)
-    }
-
-    pub fn take_gathered(&mut self) -> impl Iterator<Item = Gathered> {
-        self.queue.iter_mut().filter_map(|duty| match duty {
-            Duty::Get { gathered, .. } => gathered.take(),
-            _ => None,
-        })
-    }
-
-    fn index_words(&self, place: usize) -> std::ops::Range<usize> {
-        let start = (self.answered + place) % MAX_UNANSWERED * GET_INDEX_WORDS;
-        start..start + GET_INDEX_WORDS
-    }
-
-    fn pop(&mut self, count: usize) {
-        self.queue.drain(..count);
-        self.answered += count;
-        if self.is_empty() {
-            // The same few indices then stay in use, and the rest are never backed.
-            (self.answered, self.is_hurried) = (0, false);
-        }
-    }
-
-    /// How many requests an `Ack` should cover now.
-    fn acks_due(&mut self, peer: &PeerState, gpus: &Gpus) -> usize {
-        let (mut count, mut is_due) = (0, self.is_hurried);
-        for duty in &mut self.queue {
-            if let Duty::Ack { launch, grant, is_lazy } = *duty {
-                match gpus.outcome(launch) {
-                    None => break,
-                    Some(Ok(()))
-                        if launch.is_some_and(|launch| launch.is_staged())
-                            && peer.ledger.window(grant).is_none() =>
-                    {
-                        *duty = Duty::Refuse(Refusal::Revoked)
-                    }
-                    Some(Ok(())) => {
-                        (count, is_due) = (count + 1, is_due || !is_lazy);
-                        continue;
-                    }
-                    Some(Err(_)) => *duty = Duty::Refuse(Refusal::Failed),
-                }
-            }
-            is_due = true;
-            break;
-        }
-        if is_due || count >= LAZY_ACKS { count } else { 0 }
-    }
-}
+pub(super) type Served = Result<Option<()>, Refusal>;
 
 /// Where a job starts in its grant, if that is live and allows `reach` bytes from there.
-fn admit(
+pub(super) fn admit(
     peer: &PeerState,
     job: &Job,
     rights: Rights,
@@ -203,7 +95,11 @@ fn pulling_gpu(peer: &PeerState, head: &Head, job: &Job) -> Option<u32> {
     }
 }
 
-fn fence((peer, cx): (&PeerState, &mut Context), stages: &mut Stages, job: &Job) -> Served {
+pub(super) fn fence(
+    (peer, cx): (&PeerState, &mut Context),
+    stages: &mut Stages,
+    job: &Job,
+) -> Served {
     if job.grant == Id::NONE {
         return Ok(Some(()));
     }
@@ -227,209 +123,57 @@ fn fence((peer, cx): (&PeerState, &mut Context), stages: &mut Stages, job: &Job)
 
 /// A request whose batch neither overflows nor is empty.
 #[derive(Clone, Copy)]
-struct Checked<'a> {
+pub(super) struct Checked<'a> {
     head: &'a Head,
     job: &'a Job,
-    batch: Batch<'a>,
-    reach: Reach,
+    pub batch: Batch<'a>,
+    pub reach: Reach,
 }
 
 impl<'a> Checked<'a> {
-    fn new(head: &'a Head, job: &'a Job, index: &'a [u64]) -> Result<Self, Broken> {
+    pub fn new(head: &'a Head, job: &'a Job, index: &'a [u64]) -> Result<Self, Broken> {
         let (batch, reach) = job.batch(head, index).ok_or(Broken)?;
         Ok(Self { head, job, batch, reach })
     }
 }
 
-impl Rail {
-    /// Serves one request, and returns the bytes that the CPU copied, unless it has to wait.
-    pub(super) fn take_request(
-        &mut self,
-        cx: &mut Context,
-        head: Head,
-        slot: Span,
-    ) -> Result<Option<u64>, Broken> {
-        let duties = &mut self.duties;
-        if duties.queue.len() == MAX_UNANSWERED {
-            return Err(Broken);
+/// Serves a request that writes a grant, and returns the bytes that count against the pass.
+pub(super) fn copy_in(
+    lane: &mut BulkLane,
+    cx: &mut Context,
+    (head, job): (&Head, &Job),
+    (slot, index): (Span, Span),
+    index_copy: &mut [u64],
+) -> Result<(Served, u64), Broken> {
+    let gpu = pulling_gpu(&lane.peer, head, job);
+    let request = match gpu.map(|gpu| cx.gpus.next_table(gpu, index.len)) {
+        Some(Ok(None)) => return Ok((Ok(None), 0)),
+        Some(Ok(Some(table))) => {
+            // SAFETY: The table is for this index, and the next launch is this request's.
+            let (batch, reach) = unsafe { slots::pages_in(table, job.grid, index) }?;
+            Checked { head, job, batch, reach }
         }
-        let (job, arrived) = slots::job(slot, &head)?;
-        let most_layers = if head.kind == Kind::Pull { MAX_LAYERS as u64 } else { 1 };
-        if job.repeat.more >= most_layers || self.underway.layers > job.repeat.more {
-            return Err(Broken);
+        // A GPU that has failed refuses the launch too.
+        None | Some(Err(_)) => {
+            slots::copy_index(index, index_copy)?;
+            Checked::new(head, job, index_copy)?
         }
-        if head.kind == Kind::Get {
-            let words = duties.index_words(duties.queue.len());
-            let index = &mut duties.indices[words];
-            slots::copy_index(arrived, index)?;
-            let room = self.link.slot_bytes(Lane::Bulk) - OVERHEAD_BYTES;
-            if Checked::new(&head, &job, index)?.reach.bytes > room as u64 {
-                return Err(Broken);
-            }
-            duties.queue.push_back(Duty::Get { head, job, gathered: None });
-            return Ok(Some(0));
-        }
-        let (served, bytes) = if head.kind == Kind::Fence {
-            (fence((&self.peer, cx), &mut self.stages, &job), 0)
-        } else {
-            // The context is lent whole while the index is in use.
-            let mut index_copy = std::mem::take(&mut cx.index_copy);
-            let served = self.copy_in(cx, (&head, &job), (slot, arrived), &mut index_copy);
-            cx.index_copy = index_copy;
-            served?
-        };
-        let launch = self.underway.launch;
-        let (duty, bytes) = match served {
-            Ok(None) => return Ok(None),
-            Ok(Some(())) => (Duty::Ack { launch, grant: job.grant, is_lazy: head.lazy }, bytes),
-            // The refusal frees the source, which the parts before it may still be reading.
-            Err(_) if cx.gpus.outcome(launch).is_none() => return Ok(None),
-            Err(refusal) => (Duty::Refuse(refusal), 0),
-        };
-        self.duties.queue.push_back(duty);
-        Ok(Some(bytes))
+    };
+    if !lane.underway.at.is_in(request.batch) {
+        return Err(Broken);
     }
-
-    /// Serves a request that writes a grant, and returns the bytes that count against the pass.
-    fn copy_in(
-        &mut self,
-        cx: &mut Context,
-        (head, job): (&Head, &Job),
-        (slot, index): (Span, Span),
-        index_copy: &mut [u64],
-    ) -> Result<(Served, u64), Broken> {
-        let gpu = pulling_gpu(&self.peer, head, job);
-        let request = match gpu.map(|gpu| cx.gpus.next_table(gpu, index.len)) {
-            Some(Ok(None)) => return Ok((Ok(None), 0)),
-            Some(Ok(Some(table))) => {
-                // SAFETY: The table is for this index, and the next launch is this request's.
-                let (batch, reach) = unsafe { slots::pages_in(table, job.grid, index) }?;
-                Checked { head, job, batch, reach }
-            }
-            // A GPU that has failed refuses the launch too.
-            None | Some(Err(_)) => {
-                slots::copy_index(index, index_copy)?;
-                Checked::new(head, job, index_copy)?
-            }
-        };
-        if !self.underway.at.is_in(request.batch) {
-            return Err(Broken);
-        }
-        let bytes = request.reach.bytes;
-        if head.kind == Kind::Put {
-            let payload = slots::payload(slot, head, bytes)?;
-            return Ok((
-                put(&self.peer, (&mut cx.gpus, &mut self.underway), request, payload),
-                bytes,
-            ));
-        }
-        let served = pull((&self.peer, cx, &mut self.underway), &mut self.stages, request);
-        let is_queued = head.kind == Kind::PutLent && self.underway.launch.is_some();
-        Ok((served, if is_queued { index.len as u64 } else { bytes }))
+    let bytes = request.reach.bytes;
+    if head.kind == Kind::Put {
+        let payload = slots::payload(slot, head, bytes)?;
+        return Ok((put(&lane.peer, (&mut cx.gpus, &mut lane.underway), request, payload), bytes));
     }
-
-    /// Sends the answers that are due.
-    pub(super) fn answer(&mut self, cx: &mut Context) -> usize {
-        let mut work = if self.is_flowing(cx) { self.gather_for_gets(cx) } else { 0 };
-        let mut bytes = 0;
-        while bytes < PASS_BYTES && !self.duties.is_empty() {
-            let acks = self.duties.acks_due(&self.peer, &cx.gpus);
-            if acks == 0 && matches!(self.duties.queue[0], Duty::Ack { .. }) {
-                break;
-            }
-            let Some(slot) = self.link.vacant(Lane::Bulk) else { break };
-            let words = self.duties.index_words(0);
-            let Duties { queue, indices, .. } = &mut self.duties;
-            let refuse = |refusal| (Head::new(Kind::Refused, refusal as u32), Payload::None);
-            let mut place = None;
-            let (head, payload) = match &queue[0] {
-                Duty::Ack { .. } => (Head::new(Kind::Ack, acks as u32), Payload::None),
-                Duty::Refuse(refusal) => refuse(*refusal),
-                Duty::Get { head, job, gathered } => {
-                    let request = Checked::new(head, job, &indices[words]);
-                    let request = request.expect("it was checked on arrival");
-                    match data(&self.peer, &cx.gpus, request, gathered.as_ref()) {
-                        Ok(Some(Payload::None)) if !self.stages.can_lend() => break,
-                        Ok(Some(Payload::None)) => {
-                            let (region, region_offset) =
-                                gathered.as_ref().and_then(|it| it.lent).expect("it is lent");
-                            place = Some(Job { region, region_offset, ..Job::new_zeroed() });
-                            (Head::new(Kind::DataLent, 0), Payload::None)
-                        }
-                        Ok(Some(payload)) => {
-                            bytes += request.reach.bytes;
-                            (
-                                Head { streaming: head.streaming, ..Head::new(Kind::Data, 0) },
-                                payload,
-                            )
-                        }
-                        Ok(None) => break,
-                        Err(refusal) => refuse(refusal),
-                    }
-                }
-            };
-            let to_shm = self.peer.caps.can_map;
-            let job = place.as_ref().map(|job| (job, &[][..]));
-            // SAFETY: See the top of this module. A gathered slot is ours until it is released.
-            let fitted =
-                unsafe { slots::publish(&mut *self.link, slot, head, job, payload, to_shm) };
-            assert!(fitted, "its length was checked on arrival");
-            if let Duty::Get { gathered, .. } = &mut queue[0]
-                && let Some(gathered) = gathered.take()
-            {
-                self.stages.end_answer(&mut cx.gpus, gathered, place.is_some());
-            }
-            self.duties.pop(acks.max(1));
-            bytes += SLOT_COST_BYTES;
-            work += 1;
-        }
-        work
-    }
-
-    /// Has the GPU pack the next few answers.
-    fn gather_for_gets(&mut self, cx: &mut Context) -> usize {
-        let mut launched = 0;
-        let mut goes_on = true;
-        for ahead in 0..self.duties.queue.len() {
-            if !goes_on || launched == GATHERS_PER_PASS {
-                break;
-            }
-            let words = self.duties.index_words(ahead);
-            let duty = &mut self.duties.queue[ahead];
-            goes_on = Gather::goes_on_after(ahead, Staging::None);
-            let Duty::Get { head, job, gathered } = duty else { continue };
-            if gathered.as_ref().is_some_and(|gathered| gathered.is_whole) {
-                goes_on = Gather::goes_on_after(ahead, head.staging);
-                continue;
-            }
-            let window = self.peer.ledger.window(job.grant);
-            let Some(Place::Gpu(gpu)) = window.map(|window| window.start.place) else { continue };
-            let Ok(request) = Checked::new(head, job, &self.duties.indices[words]) else {
-                continue;
-            };
-            let Ok(from) = admit(&self.peer, job, Rights::READ, request.reach.source) else {
-                continue;
-            };
-            let (batch, staging) = (request.batch, head.staging);
-            let gather = (gpu, Gather { batch, from, staging, grant: job.grant, ahead });
-            goes_on = Gather::goes_on_after(ahead, staging);
-            // SAFETY: See the top of this module. The batch fits a slot, and so a staging slot.
-            match unsafe { self.stages.gather((&self.peer, cx), gather, gathered) } {
-                Ok(None) => break,
-                Ok(Some(_)) => {}
-                Err(_) => {
-                    gathered.take().into_iter().for_each(|gathered| cx.gpus.release(gathered));
-                    *duty = Duty::Refuse(Refusal::Failed);
-                }
-            }
-            launched += 1;
-        }
-        launched
-    }
+    let served = pull((&lane.peer, cx, &mut lane.underway), &mut lane.stages, request);
+    let is_queued = head.kind == Kind::PutLent && lane.underway.launch.is_some();
+    Ok((served, if is_queued { index.len as u64 } else { bytes }))
 }
 
 /// The payload that answers a `Get`, unless a GPU has yet to pack it. A lent one is in no slot.
-fn data<'a>(
+pub(super) fn data<'a>(
     peer: &PeerState,
     gpus: &Gpus,
     request: Checked<'a>,

@@ -19,7 +19,7 @@ use crate::op::gpus::{Attempt, Gpus, Launch};
 use crate::shared::defects::{Defect, reached};
 use crate::transport::{Lane, Link, MAX_SPANS};
 use crate::wire::Broken;
-use crate::wire::bulk::{Head, Job, PAYLOAD_ALIGN_BYTES};
+use crate::wire::bulk::{Head, Job, Kind, PAYLOAD_ALIGN_BYTES};
 
 const INDEX_AT: usize = size_of::<Head>() + size_of::<Job>();
 
@@ -127,7 +127,10 @@ pub(super) unsafe fn publish(
     // SAFETY: The caller vouches for the payload, and it fits behind the first `len` bytes.
     unsafe {
         match payload {
-            Payload::None => link.publish(Lane::Bulk, len),
+            Payload::None => match (head.kind == Kind::Fence).then(|| link.one_sided()).flatten() {
+                Some(nic) => nic.publish_fence(len),
+                None => link.publish(Lane::Bulk, len),
+            },
             Payload::Packed(span) => link.publish_with(Lane::Bulk, len, &[span]),
             Payload::Pieces(batch, from, _) => {
                 if batch.count() <= MAX_SPANS && link.gathers(bytes / batch.count()) {

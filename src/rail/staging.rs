@@ -7,7 +7,6 @@ use std::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 
-use super::Rail;
 use super::slots::{self, Payload, Underway};
 use crate::error::Fault;
 use crate::gpu::stager::Lent;
@@ -23,7 +22,7 @@ use crate::op::gpus::{Attempt, Gathered, Gpus, Launch};
 use crate::shared::Notice;
 use crate::shared::PeerState;
 use crate::shared::defects::{Defect, reached};
-use crate::transport::Lane;
+use crate::transport::{Lane, Link};
 use crate::wire::bulk::{Head, Job, Kind, MAX_UNANSWERED, Staging};
 
 /// How many stripes a GPU packs ahead of the link without staging.
@@ -214,19 +213,15 @@ impl Stages {
         }
         Ok(Some(()))
     }
-}
 
-impl Rail {
     /// Tells the peer which of its staged answers we have finished with.
-    pub(super) fn send_frees(&mut self) -> usize {
-        let owed = self.stages.owed_frees;
-        let Some(slot) = (owed > 0).then(|| self.link.vacant(Lane::Bulk)).flatten() else {
+    pub fn send_frees(&mut self, link: &mut dyn Link) -> usize {
+        let owed = self.owed_frees;
+        let Some(slot) = (owed > 0).then(|| link.vacant(Lane::Bulk)).flatten() else {
             return 0;
         };
-        let head = Head::new(Kind::Freed, std::mem::take(&mut self.stages.owed_frees));
+        let head = Head::new(Kind::Freed, std::mem::take(&mut self.owed_frees));
         // SAFETY: It has no payload.
-        usize::from(unsafe {
-            slots::publish(&mut *self.link, slot, head, None, Payload::None, false)
-        })
+        usize::from(unsafe { slots::publish(link, slot, head, None, Payload::None, false) })
     }
 }

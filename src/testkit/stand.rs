@@ -35,6 +35,8 @@ pub(super) struct Design {
     pub settings: Settings,
     pub peer_terms: Terms,
     pub transport: Transport,
+    /// If not, its links do not write even where the transport's do.
+    pub can_write: bool,
     pub nics: Vec<Arc<VerbsNic>>,
     pub pollers: usize,
     pub home: usize,
@@ -67,7 +69,8 @@ impl Closer for Unclosable {
 
 impl Stand {
     pub fn new(design: Design) -> Self {
-        let Design { side, settings, peer_terms, transport, nics, pollers, home, idle } = design;
+        let Design { side, settings, peer_terms, transport, nics, pollers, home, idle, .. } =
+            design;
         let (may_sleep, spin) = (vec![idle == Idle::Sleep; pollers], settings.spin);
         let (workers, made) = Workers::new(settings, nics.len(), &may_sleep).unwrap();
         let pollers = made.into_iter().map(|worker| Poller::new(worker, idle, spin)).collect();
@@ -80,7 +83,9 @@ impl Stand {
             terms: peer_terms,
             name: format!("side {}", 1 - side),
         };
-        let state = Arc::new(PeerState::new(&workers.shared, introduction));
+        let mut state = PeerState::new(&workers.shared, introduction);
+        state.caps.can_write &= design.can_write;
+        let state = Arc::new(state);
         workers.add_peer(&state).unwrap();
         Self {
             peer: Peer::new(Arc::clone(&state), Arc::clone(&workers), Arc::new(Unclosable)),

@@ -162,8 +162,7 @@ pub(crate) trait Link: Send {
 
 /// Reads and writes that the NIC does with no help from the peer.
 ///
-/// They share a queue with the bulk lane: a bulk slot arrives only after every write that was
-/// posted before it was published has landed.
+/// They keep no order, among themselves or with slots, except for a fence.
 pub(crate) trait OneSided {
     /// The longest piece that `post` takes.
     fn max_piece_bytes(&self) -> u64;
@@ -186,9 +185,14 @@ pub(crate) trait OneSided {
         local_is_host: bool,
     ) -> usize;
 
-    /// A mark that `completed` reaches when all that was posted so far has succeeded.
-    fn posted(&self) -> u64;
+    /// Gives an id to the pieces that were posted since the last call. At most
+    /// [`MAX_UNANSWERED`](crate::wire::bulk::MAX_UNANSWERED) ids are outstanding.
+    fn name_posted(&mut self, id: u64);
 
-    /// How far the posted work has succeeded. It stops at the first failure.
-    fn completed(&self) -> u64;
+    /// Takes an id whose pieces have all succeeded. Ids come in any order, and one that fails never.
+    fn next_completed(&mut self) -> Option<u64>;
+
+    /// As [`Link::publish`] on the bulk lane, but the slot arrives only once every write that was
+    /// posted before it has landed.
+    fn publish_fence(&mut self, len: usize);
 }

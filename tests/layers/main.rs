@@ -39,7 +39,6 @@ const TANGLED: &[&str] = &[
     //
     "gpu",
     "sys::cuda",
-    "rail",
     //
     "port",
     "transport",

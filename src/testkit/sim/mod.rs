@@ -11,6 +11,7 @@ mod scenario;
 mod side;
 #[cfg(test)]
 mod tests;
+mod unordered;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -105,6 +106,7 @@ impl World {
                 settings: settings[side].clone(),
                 peer_terms: Terms::of(&settings[1 - side]),
                 transport: scenario.transport,
+                can_write: !scenario.is_unordered,
                 nics: (0..scenario.nics).map(open).collect(),
                 pollers: scenario.pollers[side],
                 home: random.usize(..scenario.pollers[side]),

@@ -16,6 +16,8 @@ pub(super) struct Scenario {
     /// Of each side. NIC `i` is joined to the peer's NIC `i`.
     pub nics: usize,
     pub links_per_nic: usize,
+    /// Whether those links keep no order, and cannot write.
+    pub is_unordered: bool,
     pub pollers: [usize; 2],
     pub idle: Idle,
     /// With a GPU, how many polls a launch takes.
@@ -56,6 +58,7 @@ impl Scenario {
             staging: (is_shm || apart.bool()).then_some(staging),
             transport: if is_shm { Transport::Shm } else { Transport::Verbs },
             nics,
+            is_unordered: !is_shm && one_in(apart, 5),
             links_per_nic: pick(random, &[1, 1, 1, 2]),
             pollers: [0, 1].map(|_| random.usize(1..=nics.max(2))),
             idle: pick(random, &[Idle::Spin, Idle::Yield, Idle::Sleep]),

@@ -9,7 +9,8 @@ const FEWEST_SEEDS: u64 = 400;
 
 const TIME: Duration = Duration::from_secs(20);
 
-const EVENTS: [&str; 28] = [
+const EVENTS: [&str; 29] = [
+    "completion out of order",
     "table of keys",
     "short part",
     "staged gather",

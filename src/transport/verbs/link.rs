@@ -5,21 +5,24 @@ use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
 
+use super::RequestId;
 use super::alarm::Alarm;
 use super::inbox::Inbox;
+use super::nic::Registration;
+use super::one_sided::Rdma;
 use super::outbox::Outbox;
 use super::send_queue::SendQueue;
 use super::stop::Wish;
-use super::{Registration, RequestId};
 use crate::error::Fault;
+use crate::memory::batch::Batch;
 use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::provider::{Queues, Refused};
 use crate::sys::verbs::work::{Completion, Opcode, Segment, SendFlags};
-use crate::transport::{Keyed, Lane, Link, OneSided};
+use crate::transport::{Direction, Keyed, Lane, Link, OneSided};
 
 const MESSAGE: usize = Lane::Message as usize;
-pub(super) const BULK: usize = Lane::Bulk as usize;
+const BULK: usize = Lane::Bulk as usize;
 
 /// The most completions that one call takes.
 const POLL_BATCH: usize = 32;
@@ -50,20 +53,16 @@ enum Drain {
 /// A link over one pair of NICs. Dropping it needs no peer and no drain.
 pub(crate) struct VerbsLink {
     pub(super) sends: [SendQueue; 2],
-    pub(super) outboxes: [Outbox; 2],
+    outboxes: [Outbox; 2],
     inboxes: [Inbox; 2],
     /// Once there is one, nothing more is posted.
-    pub(super) fault: Option<Fault>,
+    fault: Option<Fault>,
     /// Whether something has happened since the last `poll`.
     has_news: bool,
     /// Set once the peer has broken the protocol.
     is_deaf: bool,
     drain: Drain,
-    /// The last read on the bulk lane.
-    pub(super) last_read: u64,
-    /// The bytes of the reads and writes since the last signalled request.
-    pub(super) unsignalled_bytes: u64,
-    pub(super) max_piece_bytes: u32,
+    pub(super) rdma: Rdma,
     /// The peer's scratch memory, and the most bytes that one packet holds.
     full_packet: (Keyed, u32),
     completions: Box<[Completion; POLL_BATCH]>,
@@ -80,6 +79,7 @@ impl VerbsLink {
         full_packet: (Keyed, u32),
     ) -> Self {
         Self {
+            rdma: Rdma::new(max_piece_bytes, outboxes[BULK].slot_count()),
             sends,
             outboxes,
             inboxes,
@@ -87,9 +87,6 @@ impl VerbsLink {
             has_news: false,
             is_deaf: false,
             drain: Drain::NotShut,
-            last_read: 0,
-            unsignalled_bytes: 0,
-            max_piece_bytes,
             full_packet,
             completions: Box::new([Completion::default(); POLL_BATCH]),
             hardware,
@@ -255,6 +252,12 @@ impl VerbsLink {
         self.ring(lane);
     }
 
+    /// The bulk lane's requests, slots among them: how many are posted, and how many have succeeded.
+    #[cfg(test)]
+    pub fn requests(&self) -> [u64; 2] {
+        [self.sends[BULK].posted, self.sends[BULK].completed]
+    }
+
     fn outcome(&self) -> Result<(), Fault> {
         self.fault.map_or(Ok(()), Err)
     }
@@ -282,7 +285,7 @@ impl Link for VerbsLink {
         let lane = lane as usize;
         // A send keeps its place behind writes by itself, but would overtake the data of a read.
         let mut flags = SendFlags::empty();
-        flags.set(SendFlags::FENCE, lane == BULK && self.last_read > self.sends[BULK].completed);
+        flags.set(SendFlags::FENCE, lane == BULK && self.rdma.is_reading(&self.sends[BULK]));
         let credits = self.take_credits(lane);
         self.outboxes[lane].publish(&mut self.sends[lane], len, flags, credits);
         if self.fault.is_some() {
@@ -396,5 +399,41 @@ impl Link for VerbsLink {
     #[inline]
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
         Some(self)
+    }
+}
+
+impl OneSided for VerbsLink {
+    fn max_piece_bytes(&self) -> u64 {
+        self.rdma.max_piece_bytes.into()
+    }
+
+    unsafe fn post(
+        &mut self,
+        direction: Direction,
+        batch: Batch<'_>,
+        local: Keyed,
+        remote: Keyed,
+        local_is_host: bool,
+    ) -> usize {
+        if self.fault.is_some() {
+            return 0;
+        }
+        let to = (&mut self.sends[BULK], &mut *self.hardware.queues as _);
+        let (count, outcome) = self.rdma.post(to, direction, batch, [local, remote], local_is_host);
+        self.check(outcome);
+        count
+    }
+
+    fn name_posted(&mut self, id: u64) {
+        self.rdma.name_posted(&self.sends[BULK], id);
+    }
+
+    fn next_completed(&mut self) -> Option<u64> {
+        self.rdma.next_completed(&self.sends[BULK])
+    }
+
+    /// Every slot of the bulk lane is one, since it shares their queue pair.
+    fn publish_fence(&mut self, len: usize) {
+        self.publish(Lane::Bulk, len);
     }
 }

@@ -14,6 +14,7 @@
 //! a lane are ever under way, and the message lane keeps that many spare receives.
 
 mod alarm;
+mod alarms;
 mod card;
 mod endpoint;
 mod inbox;
@@ -21,6 +22,7 @@ mod link;
 mod nic;
 mod one_sided;
 mod outbox;
+mod pieces;
 mod send_queue;
 mod stop;
 #[cfg(all(test, not(spinlane_loom)))]

@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::alarm::Alarms;
+use super::alarms::Alarms;
 use super::{Endpoint, Source};
 use crate::config::VerbsSettings;
 use crate::error::{Error, ErrorKind, Fault, Result, Size};

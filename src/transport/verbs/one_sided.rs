@@ -1,190 +1,99 @@
-//! Turning pieces into reads and writes. This is the loop that runs once for every page.
+//! Reads and writes on the bulk lane's send queue, and which of them have completed.
 
-use std::mem;
+use std::collections::VecDeque;
 
-use super::link::{BULK, VerbsLink};
-use super::send_queue::Entry;
-use crate::memory::batch::{Batch, Grid, Piece};
-use crate::sys::verbs::work::{Opcode, Segment, SendFlags};
-use crate::transport::{Direction, Keyed, OneSided};
+use super::pieces::{Pages, Pieces, Ranges, SIGNAL_BYTES, Template};
+use super::send_queue::SendQueue;
+use crate::memory::batch::Batch;
+use crate::sys::verbs::provider::{Queues, Refused};
+use crate::sys::verbs::work::Opcode;
+use crate::transport::{Direction, Keyed};
+use crate::wire::bulk::MAX_UNANSWERED;
 
 /// Neighbours are merged up to this length. Longer requests would only hide progress.
 const MERGE_BYTES: u64 = 1 << 20;
 
-/// A completion is asked for after every so many bytes, and ahead of a piece that is longer, so
-/// that an operation does not learn of its success only when a long one behind it has ended.
-const SIGNAL_BYTES: u64 = 256 << 10;
+/// How many pieces were taken, and whether the NIC took them.
+type Posted = (usize, Result<(), Refused>);
 
-/// The pieces of a batch that are still to post, as the NIC addresses them: the source is the
-/// local address and the destination the remote one, whichever way the bytes go.
-///
-/// The remote address comes from the peer, so sums wrap. Its NIC refuses one that has.
-trait Pieces {
-    fn left(&self) -> usize;
-
-    /// Takes the next piece, with the neighbours behind it up to `merge_bytes`.
-    fn take(&mut self, merge_bytes: u64) -> Option<Piece>;
-
-    /// A shortcut: fills leading entries with pieces that have no neighbour, until about `bytes`
-    /// are taken. It may stop early, and says how many pieces and bytes it took.
-    fn scatter(&mut self, _: &mut [Entry], _: &Template, _bytes: u64) -> (usize, u64) {
-        (0, 0)
-    }
+pub(super) struct Rdma {
+    pub max_piece_bytes: u32,
+    /// Slots keep this share of the queue, so that transfers cannot starve them.
+    kept_requests: u64,
+    pub last_read: u64,
+    /// The bytes of the reads and writes since the last signalled request.
+    unsignalled_bytes: u64,
+    /// Each id with its last request, oldest first. A queue pair completes in order.
+    named: VecDeque<(u64, u64)>,
 }
 
-struct Pages<'a, const IS_READ: bool> {
-    grid: Grid,
-    pairs: &'a [[u32; 2]],
-}
-
-impl<'a, const IS_READ: bool> Pages<'a, IS_READ> {
-    fn new(mut grid: Grid, pairs: &'a [[u32; 2]], all: &Template) -> Self {
-        if IS_READ {
-            mem::swap(&mut grid.source, &mut grid.destination);
-            mem::swap(&mut grid.source_stride, &mut grid.destination_stride);
-        }
-        grid.source = grid.source.wrapping_add(all.local.address);
-        grid.destination = grid.destination.wrapping_add(all.remote.address);
-        Self { grid, pairs }
+impl Rdma {
+    pub fn new(max_piece_bytes: u32, slots: u32) -> Self {
+        let (kept_requests, named) = (slots.into(), VecDeque::with_capacity(MAX_UNANSWERED));
+        Self { max_piece_bytes, kept_requests, last_read: 0, unsignalled_bytes: 0, named }
     }
 
-    #[inline(always)]
-    fn piece(grid: &Grid, pair: &[u32; 2]) -> Piece {
-        let [local, remote] = [IS_READ, !IS_READ].map(|side| u64::from(pair[usize::from(side)]));
-        Piece {
-            source: grid.source.wrapping_add(local * grid.source_stride),
-            destination: grid.destination.wrapping_add(remote * grid.destination_stride),
-            len: grid.len,
-        }
-    }
-
-    /// Whether consecutive pages touch, on both sides.
-    fn is_dense(&self) -> bool {
-        [self.grid.source_stride, self.grid.destination_stride] == [self.grid.len; 2]
-    }
-}
-
-impl<const IS_READ: bool> Pieces for Pages<'_, IS_READ> {
-    fn left(&self) -> usize {
-        self.pairs.len()
-    }
-
-    #[inline(always)]
-    fn take(&mut self, merge_bytes: u64) -> Option<Piece> {
-        let mut last = self.pairs.split_off_first()?;
-        let mut run = Self::piece(&self.grid, last);
-        while let Some(next) = self.pairs.first()
-            && next.map(u64::from) == last.map(|page| u64::from(page) + 1)
-            && self.is_dense()
-            && run.len + self.grid.len <= merge_bytes
-        {
-            (last, self.pairs) = (next, &self.pairs[1..]);
-            run.len += self.grid.len;
-        }
-        Some(run)
-    }
-
-    /// A function of its own, so that the loop has the registers to itself.
-    #[inline(never)]
-    fn scatter(&mut self, entries: &mut [Entry], all: &Template, bytes: u64) -> (usize, u64) {
-        let (grid, all, pairs) = (self.grid, *all, self.pairs);
-        // Both page numbers in one word. A false match only leaves the shortcut.
-        let word = |pair: &[u32; 2]| u64::from(pair[0]) | u64::from(pair[1]) << 32;
-        let step = if self.is_dense() { word(&[1, 1]) } else { 0 };
-        let most = entries.len().min(pairs.len().saturating_sub(1)).min((bytes / grid.len) as _);
-        let mut count = 0;
-        while count < most && word(&pairs[count + 1]) != word(&pairs[count]).wrapping_add(step) {
-            all.write(&mut entries[count], Self::piece(&grid, &pairs[count]));
-            count += 1;
-        }
-        self.pairs = &pairs[count..];
-        (count, count as u64 * grid.len)
-    }
-}
-
-struct Ranges<'a, const IS_READ: bool> {
-    pieces: &'a [Piece],
-    all: &'a Template,
-}
-
-impl<const IS_READ: bool> Pieces for Ranges<'_, IS_READ> {
-    fn left(&self) -> usize {
-        self.pieces.len()
-    }
-
-    #[inline(always)]
-    fn take(&mut self, merge_bytes: u64) -> Option<Piece> {
-        let Piece { source, destination, mut len } = *self.pieces.split_off_first()?;
-        while let Some(next) = self.pieces.first()
-            && next.destination == destination + len
-            && next.source == source + len
-            && len + next.len <= merge_bytes
-        {
-            len += next.len;
-            self.pieces = &self.pieces[1..];
-        }
-        let (local, remote) = if IS_READ { (destination, source) } else { (source, destination) };
-        Some(Piece {
-            source: self.all.local.address.wrapping_add(local),
-            destination: self.all.remote.address.wrapping_add(remote),
-            len,
-        })
-    }
-}
-
-/// What all requests of one batch have in common.
-#[derive(Clone, Copy)]
-struct Template {
-    opcode: Opcode,
-    local: Keyed,
-    remote: Keyed,
-    /// A request no longer than this goes inline.
-    inline_bytes: u64,
-    merge_bytes: u64,
-}
-
-impl Template {
-    #[inline(always)]
-    fn write(&self, Entry { request, segment }: &mut Entry, piece: Piece) {
-        *segment = Segment { address: piece.source, len: piece.len as u32, key: self.local.key };
-        request.segment_count = 1;
-        request.opcode = self.opcode;
-        request.flags = SendFlags::empty();
-        request.flags.set(SendFlags::INLINE, piece.len <= self.inline_bytes);
-        request.remote_address = piece.destination;
-        request.remote_key = self.remote.key;
-    }
-
-    /// Writes a request to each entry while pieces last, and says how many. It stops early once
-    /// `bytes`, which it adds to, has reached [`SIGNAL_BYTES`].
     #[inline]
-    fn fill(&self, entries: &mut [Entry], pieces: &mut impl Pieces, bytes: &mut u64) -> usize {
-        let (mut count, mut total) = (0, *bytes);
-        while count < entries.len() && total < SIGNAL_BYTES {
-            let taken = pieces.scatter(&mut entries[count..], self, SIGNAL_BYTES - total);
-            (count, total) = (count + taken.0, total + taken.1);
-            let Some(entry) = entries.get_mut(count).filter(|_| total < SIGNAL_BYTES) else {
-                break;
-            };
-            let Some(run) = pieces.take(self.merge_bytes) else { break };
-            assert!(run.len <= u32::MAX.into(), "a length is never cut short");
-            self.write(entry, run);
-            (count, total) = (count + 1, total + run.len);
-        }
-        *bytes = total;
-        count
+    pub fn is_reading(&self, queue: &SendQueue) -> bool {
+        self.last_read > queue.completed
     }
-}
 
-impl VerbsLink {
-    /// Posts leading pieces, and says how many.
-    fn post_each(&mut self, mut pieces: impl Pieces, all: &Template) -> usize {
-        let count = pieces.left();
-        // Slots keep their own share of the queue, so that transfers cannot starve them.
-        let kept = u64::from(self.outboxes[BULK].slot_count());
-        while pieces.left() > 0 && self.fault.is_none() {
-            let queue = &mut self.sends[BULK];
-            let room = queue.room().saturating_sub(kept) as usize;
+    pub fn name_posted(&mut self, queue: &SendQueue, id: u64) {
+        self.named.push_back((id, queue.posted));
+    }
+
+    pub fn next_completed(&mut self, queue: &SendQueue) -> Option<u64> {
+        let &(id, _) = self.named.front().filter(|&&(_, last)| last <= queue.completed)?;
+        self.named.pop_front();
+        Some(id)
+    }
+
+    /// See [`OneSided::post`](crate::transport::OneSided::post).
+    #[inline]
+    pub fn post(
+        &mut self,
+        (queue, nic): (&mut SendQueue, &mut dyn Queues),
+        direction: Direction,
+        batch: Batch<'_>,
+        [local, remote]: [Keyed; 2],
+        local_is_host: bool,
+    ) -> Posted {
+        if batch.count() > 0 && batch.piece(0).len >= SIGNAL_BYTES {
+            queue.signal_last();
+        }
+        let is_read = direction == Direction::Read;
+        let all = &Template {
+            opcode: if is_read { Opcode::Read } else { Opcode::Write },
+            local,
+            remote,
+            inline_bytes: if local_is_host && !is_read { queue.inline_bytes.into() } else { 0 },
+            merge_bytes: MERGE_BYTES.min(self.max_piece_bytes.into()),
+        };
+        let to = (&mut *queue, nic, all);
+        let posted = match (batch, is_read) {
+            (Batch::Pages(grid, pairs), false) => {
+                self.post_each(to, Pages::<false>::new(grid, pairs, all))
+            }
+            (Batch::Pages(grid, pairs), true) => {
+                self.post_each(to, Pages::<true>::new(grid, pairs, all))
+            }
+            (Batch::Ranges(pieces), false) => self.post_each(to, Ranges::<false> { pieces, all }),
+            (Batch::Ranges(pieces), true) => self.post_each(to, Ranges::<true> { pieces, all }),
+        };
+        if is_read {
+            self.last_read = queue.posted;
+        }
+        posted
+    }
+
+    fn post_each(
+        &mut self,
+        (queue, nic, all): (&mut SendQueue, &mut dyn Queues, &Template),
+        mut pieces: impl Pieces,
+    ) -> Posted {
+        let (count, mut outcome) = (pieces.left(), Ok(()));
+        while pieces.left() > 0 && outcome.is_ok() {
+            let room = queue.room().saturating_sub(self.kept_requests) as usize;
             if room == 0 {
                 break;
             }
@@ -198,60 +107,9 @@ impl VerbsLink {
                 *bytes = 0;
             }
             if queue.is_chain_full() {
-                self.ring(BULK);
+                outcome = queue.ring(nic);
             }
         }
-        count - pieces.left()
-    }
-}
-
-/// Marks count the requests of the bulk lane, its slots included.
-impl OneSided for VerbsLink {
-    fn max_piece_bytes(&self) -> u64 {
-        self.max_piece_bytes.into()
-    }
-
-    unsafe fn post(
-        &mut self,
-        direction: Direction,
-        batch: Batch<'_>,
-        local: Keyed,
-        remote: Keyed,
-        local_is_host: bool,
-    ) -> usize {
-        let queue = &mut self.sends[BULK];
-        if batch.count() > 0 && batch.piece(0).len >= SIGNAL_BYTES {
-            queue.signal_last();
-        }
-        let is_read = direction == Direction::Read;
-        let all = &Template {
-            opcode: if is_read { Opcode::Read } else { Opcode::Write },
-            local,
-            remote,
-            inline_bytes: if local_is_host && !is_read { queue.inline_bytes.into() } else { 0 },
-            merge_bytes: MERGE_BYTES.min(self.max_piece_bytes.into()),
-        };
-        let count = match (batch, is_read) {
-            (Batch::Pages(grid, pairs), false) => {
-                self.post_each(Pages::<false>::new(grid, pairs, all), all)
-            }
-            (Batch::Pages(grid, pairs), true) => {
-                self.post_each(Pages::<true>::new(grid, pairs, all), all)
-            }
-            (Batch::Ranges(pieces), false) => self.post_each(Ranges::<false> { pieces, all }, all),
-            (Batch::Ranges(pieces), true) => self.post_each(Ranges::<true> { pieces, all }, all),
-        };
-        if is_read {
-            self.last_read = self.sends[BULK].posted;
-        }
-        count
-    }
-
-    fn posted(&self) -> u64 {
-        self.sends[BULK].posted
-    }
-
-    fn completed(&self) -> u64 {
-        self.sends[BULK].completed
+        (count - pieces.left(), outcome)
     }
 }

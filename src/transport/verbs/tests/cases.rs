@@ -177,7 +177,7 @@ pub fn neighbours_are_merged(mut rig: Rig) {
     let batch = Batch::Pages(grid(64), &pages);
     let wanted = expected(batch, &source, &target);
     rig.post(Direction::Write, batch, &source, &target);
-    assert_eq!(rig.links[0].posted(), 2);
+    assert_eq!(rig.links[0].requests()[0], 2);
     rig.signal();
     rig.complete();
     assert!(target.bytes() == wanted);
@@ -272,7 +272,7 @@ pub fn nothing_lands_once_the_target_is_quiet(mut rig: Rig) {
         rig.network.tick();
     }
     assert!(matches!(rig.fault(0), Fault::Verbs { .. }));
-    assert!(rig.links[0].completed() < rig.links[0].posted());
+    assert!(rig.links[0].requests()[1] < rig.links[0].requests()[0]);
     rig.quieten(0);
     assert!(target.bytes() == [0xca; LEN]);
 }
@@ -295,7 +295,7 @@ pub fn missing_rights_are_the_first_cause(mut rig: Rig) {
     rig.post(Direction::Read, whole(2048), &source, &target);
     rig.complete();
     source.fill(&[1; 4096]);
-    let before = rig.links[0].posted();
+    let before = rig.links[0].requests()[0];
     for _ in 0..2 {
         post(&mut rig.links[0], Direction::Write, whole(2048), &source, &target);
     }
@@ -304,7 +304,7 @@ pub fn missing_rights_are_the_first_cause(mut rig: Rig) {
     assert_eq!(post(&mut rig.links[0], Direction::Write, whole(8), &source, &target), 0);
     rig.quieten(0);
     assert_eq!((rig.links[0].poll(), rig.links[0].flush()), (Err(fault), Err(fault)));
-    assert_eq!(rig.links[0].completed(), before);
+    assert_eq!(rig.links[0].requests()[1], before);
     assert!(!rig.links[0].is_flushed());
     rig.quieten(1);
     assert!(target.bytes() == [0; 4096]);

@@ -240,7 +240,7 @@ fn an_instant_fabric_carries_slots_and_copies_no_page() {
     assert!(send(sender, Lane::Bulk, b"done"));
     sender.flush().unwrap();
     assert_eq!((sender.poll(), receiver.poll()), (Ok(true), Ok(true)));
-    assert_eq!((sender.completed(), sender.doorbells()), (257, 5));
+    assert_eq!((sender.requests()[1], sender.doorbells()), (257, 5));
     assert_eq!(take(receiver, Lane::Bulk).unwrap(), b"done");
     assert!(target.bytes() == before);
     sender.shut();

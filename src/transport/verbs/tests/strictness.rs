@@ -108,7 +108,7 @@ fn a_send_without_a_fence_overtakes_a_read() {
     assert!(sometimes(|mut rig| {
         let (local, remote) = (rig.area(0, 512), rig.area(1, 512));
         rig.post(Direction::Read, whole(512), &local, &remote);
-        rig.links[0].last_read = 0;
+        rig.links[0].rdma.last_read = 0;
         rig.signal();
         remote.fill(&[0xee; 512]);
         rig.complete();

@@ -3,11 +3,14 @@
 //! A stripe's port checked its pieces against the local memory, and keeps that alive until a report
 //! has released the stripe. Every `unsafe` block here rests on that.
 
+use std::collections::VecDeque;
+
 use zerocopy::FromZeros;
 
+use super::handle::{Report, Reports, Stripe};
+use super::lane::{BulkLane, SLOT_COST_BYTES};
 use super::slots::{self, Payload, Underway};
 use super::staging::{GATHERS_PER_PASS, Gather};
-use super::{Rail, Report, SLOT_COST_BYTES, Stripe};
 use crate::error::Fault;
 use crate::memory::batch::Batch;
 use crate::memory::id::Id;
@@ -22,14 +25,16 @@ use crate::op::gpus::{Attempt, Gathered, Launch};
 use crate::shared::PeerState;
 use crate::transport::{Direction, Lane};
 use crate::wire::Broken;
-use crate::wire::bulk::{Head, Job, Kind, PASS_BYTES, Refusal, Staging};
+use crate::wire::bulk::{Head, Job, Kind, MAX_UNANSWERED, PASS_BYTES, Refusal, Staging};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
+enum State {
     /// So many requests have been posted for it.
     Unsent(usize),
-    /// It ends when the NIC has completed up to this mark.
-    Posted(u64),
+    /// The NIC is moving it, and will name it by its number.
+    Posted,
+    /// The NIC has moved it.
+    Completed,
     /// It waits for the peer's answer, which is data if it is a `Get`.
     Asked { is_get: bool },
     /// A fence that is not sent by itself. It ends as the next one does, which names the same grant.
@@ -45,27 +50,27 @@ enum Hold {
     Detached,
 }
 
-pub(super) struct Flight {
+struct InFlight {
     stripe: Stripe,
-    stage: Stage,
+    state: State,
     hold: Hold,
     /// How much of it has been posted or launched.
     layers: u64,
     at: Position,
     /// The last kernel that touches its local memory.
     launch: Option<Launch>,
-    pub gathered: Option<Gathered>,
+    gathered: Option<Gathered>,
     /// Its payload, while the peer may be reading that in our staging.
-    pub lent: Option<Gathered>,
+    lent: Option<Gathered>,
     /// Whether its answer lay in the peer's staging.
     has_borrowed: bool,
 }
 
-impl Flight {
-    pub fn new(stripe: Stripe) -> Self {
+impl InFlight {
+    fn new(stripe: Stripe) -> Self {
         Self {
             stripe,
-            stage: Stage::Unsent(0),
+            state: State::Unsent(0),
             hold: Hold::Attached,
             layers: 0,
             at: Position::default(),
@@ -91,90 +96,134 @@ impl Flight {
     }
 }
 
-impl Rail {
+pub(super) struct Initiator {
+    in_flight: VecDeque<InFlight>,
+    /// How many stripes have left `in_flight`, which is the number of its first.
+    retired: u64,
+    /// The first of `in_flight` that has not wholly been handed to the link.
+    unsent: usize,
+    /// The number of a fence that the link has had no slot for, its grant and its loan.
+    owed_fence: Option<(u64, (Id, u64))>,
+    /// Whether one of `in_flight` is to be detached and has not been.
+    is_detaching: bool,
+}
+
+impl Initiator {
+    pub fn new() -> Self {
+        let in_flight = VecDeque::with_capacity(MAX_UNANSWERED);
+        Self { in_flight, retired: 0, unsent: 0, owed_fence: None, is_detaching: false }
+    }
+
+    pub fn push(&mut self, stripe: Stripe) {
+        self.in_flight.push_back(InFlight::new(stripe));
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.unsent < self.in_flight.len() || self.owed_fence.is_some()
+    }
+
+    pub fn take_gathered(&mut self) -> impl Iterator<Item = Gathered> {
+        self.in_flight.iter_mut().filter_map(|entry| entry.gathered.take())
+    }
+
+    pub fn take_lent(&mut self) -> impl Iterator<Item = Gathered> {
+        self.in_flight.iter_mut().filter_map(|entry| entry.lent.take())
+    }
+
     /// Hands stripes to the link, in order.
-    pub(super) fn transmit(&mut self, cx: &mut Context) -> usize {
-        let mut work = self.gather_ahead(cx);
+    pub fn transmit(&mut self, lane: &mut BulkLane, cx: &mut Context) -> usize {
+        let mut work = self.gather_ahead(lane, cx);
         let mut bytes = 0;
         while bytes < PASS_BYTES
-            && let Some(flight) = self.flights.get(self.unsent)
+            && let Some(entry) = self.in_flight.get(self.unsent)
         {
-            let (stage, method, grant) =
-                (flight.stage, flight.stripe.method, (flight.grant(), flight.stripe.loan));
-            let sent = match (stage, method) {
-                (Stage::Unsent(posted), Method::Post) => self.post(posted, &mut work),
-                (Stage::Unsent(_), Method::Copy) => self.copy(cx),
-                (Stage::Unsent(_), Method::Fence) => Ok(self.join_fence(grant, &mut work)),
+            let (state, method, grant) =
+                (entry.state, entry.stripe.method, (entry.grant(), entry.stripe.loan));
+            let sent = match (state, method) {
+                (State::Unsent(posted), Method::Post) => self.post(lane, posted, &mut work),
+                (State::Unsent(_), Method::Copy) => self.copy(lane, cx),
+                (State::Unsent(_), Method::Fence) => Ok(self.join_fence(lane, grant, &mut work)),
                 // Answers come in the order of the requests.
-                (Stage::Unsent(_), _) if !self.send_fence(&mut work) => break,
-                (Stage::Unsent(_), _) => self.ask(cx),
-                (stage, _) => Ok(Some((stage, 0))),
+                (State::Unsent(_), _) if !self.send_fence(lane, &mut work) => break,
+                (State::Unsent(_), _) => self.ask(lane, cx),
+                (state, _) => Ok(Some((state, 0))),
             };
-            let (stage, cost) = match sent {
+            let (state, cost) = match sent {
                 Ok(Some(sent)) => sent,
                 Ok(None) => break,
-                Err(fault) => (Stage::Ended(Err(fault)), 0),
+                Err(fault) => (State::Ended(Err(fault)), 0),
             };
-            let flight = &mut self.flights[self.unsent];
-            flight.stage = stage;
-            let is_asked = matches!(stage, Stage::Asked { .. });
-            flight.lent = flight.gathered.take_if(|gathered| is_asked && gathered.lent.is_some());
-            flight.gathered.take().into_iter().for_each(|gathered| cx.gpus.release(gathered));
+            let entry = &mut self.in_flight[self.unsent];
+            entry.state = state;
+            let is_asked = matches!(state, State::Asked { .. });
+            entry.lent = entry.gathered.take_if(|gathered| is_asked && gathered.lent.is_some());
+            entry.gathered.take().into_iter().for_each(|gathered| cx.gpus.release(gathered));
             self.unsent += 1;
             bytes += cost.max(SLOT_COST_BYTES);
             work += 1;
         }
-        self.send_fence(&mut work);
+        self.send_fence(lane, &mut work);
         work
     }
 
     /// Makes the next stripe the fence that is owed, in place of an earlier one of its grant. So
     /// a fence that finds no slot holds up no post, and many small writes share one.
-    fn join_fence(&mut self, grant: (Id, u64), work: &mut usize) -> Option<(Stage, u64)> {
+    fn join_fence(
+        &mut self,
+        lane: &mut BulkLane,
+        grant: (Id, u64),
+        work: &mut usize,
+    ) -> Option<(State, u64)> {
         let is_another = self.owed_fence.is_some_and(|(_, owed)| owed != grant);
-        if is_another && !self.send_fence(work) {
+        if is_another && !self.send_fence(lane, work) {
             return None;
         }
         self.owed_fence = Some((self.retired + self.unsent as u64, grant));
-        Some((Stage::Joined, 0))
+        Some((State::Joined, 0))
     }
 
     /// Sends the fence that is owed, and says whether none is any more.
-    fn send_fence(&mut self, work: &mut usize) -> bool {
+    fn send_fence(&mut self, lane: &mut BulkLane, work: &mut usize) -> bool {
         let Some((number, (grant, loan))) = self.owed_fence else { return true };
-        let Some(slot) = self.link.vacant(Lane::Bulk) else { return false };
-        let route = self.flights[(number - self.retired) as usize].stripe.route;
+        let Some(slot) = lane.link.vacant(Lane::Bulk) else { return false };
+        let route = self.in_flight[(number - self.retired) as usize].stripe.route;
         let region = route.map_or(Id::NONE, |route| route.remote.region);
         let job = Job { grant, region, stripe: loan, ..Job::new_zeroed() };
         let head = Head::new(Kind::Fence, 0);
         let request = Some((&job, &[][..]));
         // SAFETY: It has no payload.
         let fitted =
-            unsafe { slots::publish(&mut *self.link, slot, head, request, Payload::None, false) };
+            unsafe { slots::publish(&mut *lane.link, slot, head, request, Payload::None, false) };
         assert!(fitted, "every slot holds a job");
-        self.flights[(number - self.retired) as usize].stage = Stage::Asked { is_get: false };
+        self.in_flight[(number - self.retired) as usize].state = State::Asked { is_get: false };
         (self.owed_fence, *work) = (None, *work + 1);
         true
     }
 
-    fn gather_ahead(&mut self, cx: &mut Context) -> usize {
-        if !self.is_flowing(cx) {
+    fn gather_ahead(&mut self, lane: &mut BulkLane, cx: &mut Context) -> usize {
+        if !lane.is_flowing(cx) {
             return 0;
         }
         let mut launched = 0;
         let mut goes_on = true;
-        for (ahead, flight) in self.flights.range_mut(self.unsent..).enumerate() {
-            let staging = flight.stripe.staging;
+        for (ahead, entry) in self.in_flight.range_mut(self.unsent..).enumerate() {
+            let staging = entry.stripe.staging;
             if !std::mem::replace(&mut goes_on, Gather::goes_on_after(ahead, staging))
                 || launched == GATHERS_PER_PASS
             {
                 break;
             }
-            let is_waiting = flight.stage == Stage::Unsent(0) && flight.whole().is_none();
-            if !is_waiting || flight.stripe.method != Method::Pack {
+            let is_waiting = entry.state == State::Unsent(0) && entry.whole().is_none();
+            if !is_waiting || entry.stripe.method != Method::Pack {
                 continue;
             }
-            let (route, batch) = (flight.route(), flight.stripe.batch);
+            let (route, batch) = (entry.route(), entry.stripe.batch);
             let from = route.local_start();
             let (Direction::Write, Place::Gpu(gpu)) = (route.direction, from.place) else {
                 goes_on = Gather::goes_on_after(ahead, Staging::None);
@@ -182,29 +231,37 @@ impl Rail {
             };
             let gather = (gpu, Gather { batch, from, staging, grant: Id::NONE, ahead });
             // SAFETY: See the top of this module. The batch was cut to fit a slot.
-            match unsafe { self.stages.gather((&self.peer, cx), gather, &mut flight.gathered) } {
-                Ok(Some(launch)) => flight.launch = Some(launch),
+            match unsafe { lane.stages.gather((&lane.peer, cx), gather, &mut entry.gathered) } {
+                Ok(Some(launch)) => entry.launch = Some(launch),
                 Ok(None) => break,
-                Err(fault) => flight.stage = Stage::Ended(Err(fault)),
+                Err(fault) => entry.state = State::Ended(Err(fault)),
             }
             launched += 1;
         }
         launched
     }
 
-    fn post(&mut self, mut posted: usize, work: &mut usize) -> Attempt<(Stage, u64)> {
-        let flight = &mut self.flights[self.unsent];
-        let (route, batch) = (flight.route(), flight.stripe.batch);
-        let (Some((near, far)), Some(nic)) = (self.nics, self.link.one_sided()) else {
+    fn post(
+        &mut self,
+        lane: &mut BulkLane,
+        mut posted: usize,
+        work: &mut usize,
+    ) -> Attempt<(State, u64)> {
+        let entry = &mut self.in_flight[self.unsent];
+        let (route, batch) = (entry.route(), entry.stripe.batch);
+        let (Some((near, far)), Some(nic)) = (lane.nics, lane.link.one_sided()) else {
             return Err(Fault::LinkDown);
         };
-        let (lkeys, rkeys) = (&route.local.lkeys, route.remote.given_rkeys(&self.peer));
+        let (lkeys, rkeys) = (&route.local.lkeys, route.remote.given_rkeys(&lane.peer));
         let local = route.local_start();
-        let remote = rkeys.view(far).ok_or(Fault::Denied)?.skip(route.remote_offset);
+        let Some(remote) = rkeys.view(far).map(|view| view.skip(route.remote_offset)) else {
+            // Keys go with their NIC. What is posted already holds its memory until the link fails.
+            return if posted == 0 { Err(Fault::Denied) } else { Ok(None) };
+        };
         let is_read = route.direction == Direction::Read;
         let views = if is_read { [remote, local] } else { [local, remote] };
         loop {
-            let run = flight.at.run(batch, views);
+            let run = entry.at.run(batch, views);
             let [ours, theirs] = [is_read, !is_read].map(|side| run.within[usize::from(side)]);
             let from = Keyed { address: ours.base, key: lkeys.get(near, ours.segment) };
             let to = Keyed { address: theirs.base, key: rkeys.get(far, theirs.segment) };
@@ -212,11 +269,12 @@ impl Rail {
             let count = unsafe {
                 nic.post(route.direction, run.batch, from, to, local.place == Place::Host)
             };
-            flight.at.pass(batch, &run, count);
+            entry.at.pass(batch, &run, count);
             (*work, posted) = (*work + count, posted + count);
-            flight.stage = Stage::Unsent(posted);
-            if flight.at.is_at_end(batch) {
-                return Ok(Some((Stage::Posted(nic.posted()), 0)));
+            entry.state = State::Unsent(posted);
+            if entry.at.is_at_end(batch) {
+                nic.name_posted(self.retired + self.unsent as u64);
+                return Ok(Some((State::Posted, 0)));
             }
             if count < run.batch.count() {
                 return Ok(None);
@@ -224,28 +282,28 @@ impl Rail {
         }
     }
 
-    fn copy(&mut self, cx: &mut Context) -> Attempt<(Stage, u64)> {
-        let flight = &mut self.flights[self.unsent];
-        let (route, stripe) = (flight.route(), flight.stripe);
+    fn copy(&mut self, lane: &mut BulkLane, cx: &mut Context) -> Attempt<(State, u64)> {
+        let entry = &mut self.in_flight[self.unsent];
+        let (route, stripe) = (entry.route(), entry.stripe);
         let remote = route.remote;
         let is_write = route.direction == Direction::Write;
         // The port checked the pieces against the descriptor, so this checks the descriptor.
         let (near, mut recall) = (route.local_start(), None);
-        let far = if self.peer.caps.is_loopback {
+        let far = if lane.peer.caps.is_loopback {
             let rights = if is_write { Rights::WRITE } else { Rights::READ };
-            self.peer
+            lane.peer
                 .ledger
                 .window(remote.grant)
                 .ok_or(Fault::Revoked)?
                 .admit(rights, 0, remote.len)
                 .filter(|far| far.place == near.place)
         } else {
-            recall = self.peer.peer_recalls.get().and_then(|table| table.of_grant(remote.grant));
+            recall = lane.peer.peer_recalls.get().and_then(|table| table.of_grant(remote.grant));
             // SAFETY: The peer keeps the table.
             if unsafe { recall.ok_or(Fault::Denied)?.has_come() } {
                 return Err(Fault::Revoked);
             }
-            let window = self.stages.borrowed((&self.peer, cx), remote.region, near.place)?;
+            let window = lane.stages.borrowed((&lane.peer, cx), remote.region, near.place)?;
             let Some(window) = window else { return Ok(None) };
             let is_as_told = (window.start.place != Place::Host) == remote.on_gpu;
             window
@@ -254,27 +312,27 @@ impl Rail {
         };
         let far = far.ok_or(Fault::Denied)?.skip(route.remote_offset);
         let sides = if is_write { (near, far) } else { (far, near) };
-        let mut underway = Underway { layers: flight.layers, at: flight.at, launch: flight.launch };
+        let mut underway = Underway { layers: entry.layers, at: entry.at, launch: entry.launch };
         let (gpus, pieces) = ((&mut cx.gpus, &mut underway), (stripe.batch, stripe.repeat));
-        let under = (recall, (self.peer.id, Id::NONE));
+        let under = (recall, (lane.peer.id, Id::NONE));
         // SAFETY: See the top of this module for the near side. A window's memory stays until this
         // worker has passed a quiesce or a barrier, both of which wait for launches.
         let copied = unsafe { slots::copy(gpus, pieces, sides, under, stripe.streaming) };
-        Underway { layers: flight.layers, at: flight.at, launch: flight.launch } = underway;
-        let cost = flight.launch.map_or(stripe.bytes, |_| stripe.batch.index().len() as u64);
-        Ok(copied?.map(|()| (Stage::Ended(Ok(())), cost)))
+        Underway { layers: entry.layers, at: entry.at, launch: entry.launch } = underway;
+        let cost = entry.launch.map_or(stripe.bytes, |_| stripe.batch.index().len() as u64);
+        Ok(copied?.map(|()| (State::Ended(Ok(())), cost)))
     }
 
     /// Sends the request for a stripe that the peer has to serve.
-    fn ask(&mut self, cx: &mut Context) -> Attempt<(Stage, u64)> {
-        let Some(slot) = self.link.vacant(Lane::Bulk) else { return Ok(None) };
-        let flight = &self.flights[self.unsent];
-        let stripe = flight.stripe;
-        let (route, mut payload) = (flight.route(), Payload::None);
+    fn ask(&mut self, lane: &mut BulkLane, cx: &mut Context) -> Attempt<(State, u64)> {
+        let Some(slot) = lane.link.vacant(Lane::Bulk) else { return Ok(None) };
+        let entry = &self.in_flight[self.unsent];
+        let stripe = entry.stripe;
+        let (route, mut payload) = (entry.route(), Payload::None);
         let mut job =
             Job { grant: route.remote.grant, offset: route.remote_offset, ..Job::new_zeroed() };
         let from = route.local_start();
-        let kind = match (stripe.method, route.direction, flight.whole()) {
+        let kind = match (stripe.method, route.direction, entry.whole()) {
             (Method::Pull, ..) => {
                 (job.region, job.region_offset) = (route.local.id, route.local_offset);
                 (job.stripe, job.repeat) = (self.retired + self.unsent as u64, stripe.repeat);
@@ -287,7 +345,7 @@ impl Rail {
             }
             (.., None) => return Ok(None),
             (.., Some(gathered)) => {
-                let Some(outcome) = cx.gpus.outcome(flight.launch) else { return Ok(None) };
+                let Some(outcome) = cx.gpus.outcome(entry.launch) else { return Ok(None) };
                 outcome?;
                 match gathered.lent {
                     Some(place) => (job.region, job.region_offset) = place,
@@ -298,27 +356,28 @@ impl Rail {
         };
         let (mut head, index) =
             (Head::new(kind, stripe.batch.count() as u32), stripe.batch.index());
-        let next = self.flights.get(self.unsent + 1);
+        let next = self.in_flight.get(self.unsent + 1);
         head.lazy = !stripe.is_last && next.is_some_and(|f| f.stripe.method == stripe.method);
         (head.streaming, head.staging) = (stripe.streaming, stripe.staging);
         match stripe.batch {
             Batch::Pages(grid, _) => job.grid = grid,
             Batch::Ranges(_) => head.ranges = true,
         }
-        let to_shm = self.peer.caps.can_map;
-        let link = &mut *self.link;
+        let to_shm = lane.peer.caps.can_map;
+        let link = &mut *lane.link;
         // SAFETY: See the top of this module. A gathered slot is ours until it is released.
         if !unsafe { slots::publish(link, slot, head, Some((&job, index)), payload, to_shm) } {
             // It was cut for a rail with larger slots.
             return Err(Fault::LinkDown);
         }
         let cost = if head.kind == Kind::Put { stripe.bytes } else { index.len() as u64 };
-        Ok(Some((Stage::Asked { is_get: head.kind == Kind::Get }, cost)))
+        Ok(Some((State::Asked { is_get: head.kind == Kind::Get }, cost)))
     }
 
     /// Takes the peer's answer to the oldest requests, and returns the bytes that it copied.
-    pub(super) fn take_answer(
+    pub fn take_answer(
         &mut self,
+        lane: &mut BulkLane,
         cx: &mut Context,
         head: Head,
         slot: Span,
@@ -327,72 +386,79 @@ impl Rail {
             Kind::Refused => Some(Refusal::decode(head.count.into()).ok_or(Broken)?),
             _ => None,
         };
-        let mut sent = self.flights.range_mut(..self.unsent);
+        let mut sent = self.in_flight.range_mut(..self.unsent);
         if matches!(head.kind, Kind::Ack | Kind::Refused) {
-            let ended = Stage::Ended(refusal.map_or(Ok(()), |refusal| Err(refusal.fault())));
+            let ended = State::Ended(refusal.map_or(Ok(()), |refusal| Err(refusal.fault())));
             let mut count = if refusal.is_some() { 1 } else { head.count };
             while count > 0 {
-                let flight = sent.next().ok_or(Broken)?;
-                match flight.stage {
-                    Stage::Asked { is_get: true } if refusal.is_none() => return Err(Broken),
-                    Stage::Asked { .. } => count -= 1,
-                    Stage::Joined => {}
+                let entry = sent.next().ok_or(Broken)?;
+                match entry.state {
+                    State::Asked { is_get: true } if refusal.is_none() => return Err(Broken),
+                    State::Asked { .. } => count -= 1,
+                    State::Joined => {}
                     _ => continue,
                 }
-                flight.stage = ended;
+                entry.state = ended;
             }
             return Ok(Some(0));
         }
-        let flight = sent.find(|flight| matches!(flight.stage, Stage::Asked { .. }));
-        let flight = flight.filter(|f| f.stage == Stage::Asked { is_get: true }).ok_or(Broken)?;
-        let stripe = flight.stripe;
-        flight.has_borrowed = head.kind == Kind::DataLent;
-        if flight.has_borrowed && stripe.staging < Staging::Host {
+        let entry = sent.find(|entry| matches!(entry.state, State::Asked { .. }));
+        let entry = entry.filter(|f| f.state == State::Asked { is_get: true }).ok_or(Broken)?;
+        let stripe = entry.stripe;
+        entry.has_borrowed = head.kind == Kind::DataLent;
+        if entry.has_borrowed && stripe.staging < Staging::Host {
             return Err(Broken);
         }
-        let to = (flight.hold == Hold::Attached).then(|| flight.route().local_start());
+        let to = (entry.hold == Hold::Attached).then(|| entry.route().local_start());
         // SAFETY: See the top of this module. The payload is as long as the batch.
         let landed = unsafe {
             match to {
                 None => Err(Fault::Cancelled),
-                Some(_) if !self.underway.at.is_in(stripe.batch) => return Err(Broken),
-                Some(to) if flight.has_borrowed => {
-                    let with = (&*self.peer, &mut *cx, &mut self.underway);
+                Some(_) if !lane.underway.at.is_in(stripe.batch) => return Err(Broken),
+                Some(to) if entry.has_borrowed => {
+                    let with = (&*lane.peer, &mut *cx, &mut lane.underway);
                     let job = slots::job(slot, &head)?.0;
-                    self.stages.land_lent(with, (&job, Id::NONE), stripe.batch, to)
+                    lane.stages.land_lent(with, (&job, Id::NONE), stripe.batch, to)
                 }
                 Some(to) => {
                     let payload = slots::payload(slot, &head, stripe.bytes)?;
                     let owner =
-                        (stripe.staging != Staging::None).then_some((self.peer.id, Id::NONE));
-                    let gpus = (&mut cx.gpus, &mut self.underway);
+                        (stripe.staging != Staging::None).then_some((lane.peer.id, Id::NONE));
+                    let gpus = (&mut cx.gpus, &mut lane.underway);
                     slots::land(gpus, payload, stripe.batch, to, (stripe.streaming, owner))
                 }
             }
         };
-        flight.launch = self.underway.launch.or(flight.launch);
+        entry.launch = lane.underway.launch.or(entry.launch);
         let Some(result) = landed.transpose() else { return Ok(None) };
-        flight.stage = Stage::Ended(result);
-        Ok(Some(if flight.has_borrowed && flight.launch.is_some() { 0 } else { stripe.bytes }))
+        entry.state = State::Ended(result);
+        Ok(Some(if entry.has_borrowed && entry.launch.is_some() { 0 } else { stripe.bytes }))
     }
 
     /// Reports the stripes that have ended, in order.
-    pub(super) fn retire(&mut self, cx: &mut Context) -> usize {
-        let mut work = if self.is_detaching { self.finish_detaching(cx) } else { 0 };
+    pub fn retire(
+        &mut self,
+        lane: &mut BulkLane,
+        reports: &mut Reports,
+        cx: &mut Context,
+    ) -> usize {
+        let mut work = if self.is_detaching { self.finish_detaching(lane, reports, cx) } else { 0 };
+        if let Some(nic) = lane.link.one_sided() {
+            while let Some(number) = nic.next_completed() {
+                self.in_flight[(number - self.retired) as usize].state = State::Completed;
+            }
+        }
         while self.unsent > 0 {
-            let flight = &self.flights[0];
-            let result = match flight.stage {
-                Stage::Ended(result) => match cx.gpus.outcome(flight.launch) {
+            let entry = &self.in_flight[0];
+            let result = match entry.state {
+                State::Ended(result) => match cx.gpus.outcome(entry.launch) {
                     // Some of it may be missing, and the link's failure will say why.
-                    Some(_) if flight.has_borrowed && has_halted(&self.peer) => break,
+                    Some(_) if entry.has_borrowed && has_halted(&lane.peer) => break,
                     Some(outcome) => result.and(outcome),
                     None => break,
                 },
-                Stage::Posted(mark) => {
-                    if self.link.one_sided().is_none_or(|nic| nic.completed() < mark) {
-                        break;
-                    }
-                    let route = flight.route();
+                State::Completed => {
+                    let route = entry.route();
                     match (route.direction, route.local.start.place) {
                         (Direction::Read, Place::Gpu(gpu)) => {
                             let Some(flushed) = cx.gpus.flush_nic_writes(gpu).transpose() else {
@@ -403,51 +469,56 @@ impl Rail {
                         _ => Ok(()),
                     }
                 }
-                Stage::Unsent(_) | Stage::Asked { .. } | Stage::Joined => break,
+                State::Unsent(_) | State::Posted | State::Asked { .. } | State::Joined => break,
             };
-            if let (Ok(()), Some((nic, _))) = (result, self.nics) {
-                cx.shared.nics[nic].bytes.add_shared(flight.stripe.bytes);
+            if let (Ok(()), Some((nic, _))) = (result, lane.nics) {
+                cx.shared.nics[nic].bytes.add_shared(entry.stripe.bytes);
                 cx.shared.nics[nic].batches.add_shared(1);
             }
-            self.stages.owed_frees += u32::from(flight.has_borrowed);
-            let lent = self.flights.pop_front().and_then(|flight| flight.lent);
+            lane.stages.owed_frees += u32::from(entry.has_borrowed);
+            let lent = self.in_flight.pop_front().and_then(|entry| entry.lent);
             lent.into_iter().for_each(|gathered| cx.gpus.release(gathered));
             (self.retired, self.unsent) = (self.retired + 1, self.unsent - 1);
-            self.report(Report::Moved(result));
+            reports.push(Report::Moved(result));
             work += 1;
         }
         work
     }
 
-    pub(super) fn detach(&mut self, number: u64) {
+    pub fn detach(&mut self, number: u64) {
         let place = number.checked_sub(self.retired);
-        let Some(flight) = place.and_then(|place| self.flights.get_mut(place as usize)) else {
+        let Some(entry) = place.and_then(|place| self.in_flight.get_mut(place as usize)) else {
             return;
         };
-        match (flight.stage, flight.stripe.method) {
-            (Stage::Unsent(0), _) => flight.stage = Stage::Ended(Err(Fault::Cancelled)),
+        match (entry.state, entry.stripe.method) {
+            (State::Unsent(0), _) => entry.state = State::Ended(Err(Fault::Cancelled)),
             (_, Method::Post) => return,
             _ => {}
         }
-        (flight.hold, self.is_detaching) = (Hold::Detaching, true);
+        (entry.hold, self.is_detaching) = (Hold::Detaching, true);
     }
 
     #[cold]
-    fn finish_detaching(&mut self, cx: &mut Context) -> usize {
+    fn finish_detaching(
+        &mut self,
+        lane: &BulkLane,
+        reports: &mut Reports,
+        cx: &mut Context,
+    ) -> usize {
         self.is_detaching = false;
         let mut detached = 0;
-        for place in 0..self.flights.len() {
-            let flight = &mut self.flights[place];
-            if flight.hold == Hold::Detaching && cx.gpus.outcome(flight.launch).is_some() {
+        for place in 0..self.in_flight.len() {
+            let entry = &mut self.in_flight[place];
+            if entry.hold == Hold::Detaching && cx.gpus.outcome(entry.launch).is_some() {
                 // Its plan may go now, and even an unused reference must not outlive that.
-                (flight.hold, flight.stripe.batch) = (Hold::Detached, Batch::Ranges(&[]));
-                flight.stripe.route = None;
+                (entry.hold, entry.stripe.batch) = (Hold::Detached, Batch::Ranges(&[]));
+                entry.stripe.route = None;
                 let number = self.retired + place as u64;
-                self.peer.recalls.iter().for_each(|recalls| recalls.recall_stripe(number));
-                self.report(Report::Detached(number));
+                lane.peer.recalls.iter().for_each(|recalls| recalls.recall_stripe(number));
+                reports.push(Report::Detached(number));
                 detached += 1;
             } else {
-                self.is_detaching |= flight.hold == Hold::Detaching;
+                self.is_detaching |= entry.hold == Hold::Detaching;
             }
         }
         detached
