@@ -40,7 +40,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let ours = Vec::from_iter((0..PAGES_PER_REQUEST).map(|n| n * REQUESTS + admitted));
             let theirs = Vec::from_iter(ours.iter().map(|page| PAGES - 1 - page));
             let plan = Plan::pages(PAGE_BYTES as u64, &ours, &theirs)?;
-            let write = Write::plan(&cache, &remote, &plan).visible();
+            let write = Write::plan(&cache, &remote, &plan);
             match port.submit(write.timeout(TIMEOUT).tag(admitted.into())) {
                 Ok(_) => admitted += 1,
                 // Back-pressure: nothing started, so the request waits for a later turn.

@@ -129,7 +129,7 @@ fn each_kind_of_operation(side: &mut Side) {
         port.succeed(send);
     });
     trial.of("contiguous transfers", |Side { port, .. }| {
-        port.run(Write::new(&source, &writable).visible());
+        port.run(Write::new(&source, &writable));
         port.run(Read::new(&readable, &into));
     });
     trial.of("plans", |Side { port, .. }| {

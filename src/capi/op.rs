@@ -33,7 +33,7 @@ pub const SPINLANE_OP_COMPARE_SWAP: u32 = 9;
 pub const SPINLANE_THEN_SIGNAL: u32 = 1;
 /// Once they are, sends the peer `bytes` as a message.
 pub const SPINLANE_THEN_SEND: u32 = 2;
-/// A write succeeds only once the peer's CPU and GPU can see the bytes.
+/// Changes nothing: every write succeeds only once the peer's CPU and GPU can see the bytes.
 pub const SPINLANE_VISIBLE: u32 = 4;
 /// A receive takes a message that has begun to arrive, or fails with `SPINLANE_FAULT_TIMED_OUT` at once.
 pub const SPINLANE_NO_WAIT: u32 = 8;

@@ -110,7 +110,7 @@
 // Once they are, sends the peer `bytes` as a message.
 #define SPINLANE_THEN_SEND 2
 
-// A write succeeds only once the peer's CPU and GPU can see the bytes.
+// Changes nothing: every write succeeds only once the peer's CPU and GPU can see the bytes.
 #define SPINLANE_VISIBLE 4
 
 // A receive takes a message that has begun to arrive, or fails with `SPINLANE_FAULT_TIMED_OUT` at once.

@@ -62,8 +62,7 @@ macro_rules! with {
             Some(plan) => Write::plan($local, $remote, plan),
             None => Write::new($local, $remote),
         };
-        let write = with!(transfer $parts, $bytes, write);
-        if $parts.op.has(SPINLANE_VISIBLE) { write.visible() } else { write }
+        with!(transfer $parts, $bytes, write)
     }};
 }
 

@@ -78,7 +78,6 @@ macro_rules! with_transfer {
 pub struct Write {
     remote: Py<Remote>,
     transfer: Transfer,
-    visible: bool,
 }
 
 impl Write {
@@ -87,7 +86,7 @@ impl Write {
             Some(plan) => crate::Write::plan(source, &self.remote.get().remote, plan),
             None => crate::Write::new(source, &self.remote.get().remote),
         };
-        with_transfer!(if self.visible { write.visible() } else { write }, &self.transfer, options)
+        with_transfer!(write, &self.transfer, options)
     }
 }
 
@@ -115,7 +114,9 @@ impl Write {
         let (plan, options) =
             (plan.map(|plan| plan.0.clone()), Options::new(after, release, timeout));
         let transfer = Transfer { local: source, plan, at, signal, message, forbid, options };
-        Self { remote, transfer, visible }
+        // Every write is visible when it succeeds.
+        let _ = visible;
+        Self { remote, transfer }
     }
 }
 
@@ -167,7 +168,7 @@ impl Remote {
     /// Writes all of `source`, or the pieces of a plan, starting at the remote offset `at`.
     ///
     /// Once the bytes are visible there, it raises the peer's `signal` and sends `message`, of at
-    /// most 1024 bytes. With `visible`, success too means that the peer's CPU and GPU see them.
+    /// most 1024 bytes. Success always means that they are visible, whatever `visible` says.
     /// After a failure, bytes may still land until the peer revokes the grant.
     #[pyo3(signature = (
         source, plan = None, *, at = 0, signal = None, message = None, visible = false,

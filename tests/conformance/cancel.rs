@@ -112,9 +112,9 @@ fn a_cancelled_transfer_leaves_its_neighbour_whole(side: &mut Side) {
         side.lend(&spared, Rights::WRITE),
     ];
     let (readable, to_doomed, to_spared) = (side.borrow(), side.borrow(), side.borrow());
-    let write = side.port.start(Write::new(&source, &to_doomed).visible());
+    let write = side.port.start(Write::new(&source, &to_doomed));
     let read = side.port.start(Read::new(&readable, &into));
-    let neighbour = side.port.start(Write::new(source.slice(..100_000), &to_spared).visible());
+    let neighbour = side.port.start(Write::new(source.slice(..100_000), &to_spared));
     side.port.run(Write::new(source.slice(..1), &to_spared));
     let [is_written, is_read] = [write, read].map(|token| {
         side.port.cancel(token).unwrap();
@@ -165,7 +165,7 @@ fn timeouts_need_no_help_from_a_frozen_peer(side: &mut Side) {
     if side.is_first() {
         side.partner.stop();
         let tokens = [
-            side.port.start(Write::new(&memory, &remote).visible().timeout(A_WHILE)),
+            side.port.start(Write::new(&memory, &remote).timeout(A_WHILE)),
             side.port.start(Atomic::fetch_add(&remote, 0, 1).timeout(A_WHILE)),
         ];
         // A NIC answers a read for a frozen process, and a revocation may need no answer at all.

@@ -26,7 +26,7 @@ fn a_trigger_holds_every_kind_of_operation(side: &mut Side) {
     let (readable, writable, counter) = (side.borrow(), side.borrow(), side.borrow());
     let (port, peer) = (&mut side.port, &side.peer);
     let tokens = [
-        port.start(Write::new(&source, &writable).visible().after_trigger(&trigger, 2)),
+        port.start(Write::new(&source, &writable).after_trigger(&trigger, 2)),
         port.start(Read::new(&readable, &read).after_trigger(&trigger, 2)),
         port.start(Message::new(peer, &source).after_trigger(&trigger, 2)),
         port.start(Receive::new(&received).from(peer).after_trigger(&trigger, 2)),

@@ -45,7 +45,7 @@ fn an_owner_outlives_its_region_until_its_operations_end(side: &mut Side) {
     fill(&source, side.seed(0));
     let _grant = side.lend(&target, Rights::WRITE);
     let remote = side.borrow();
-    let write = side.port.start(Write::new(&source, &remote).visible().after_trigger(&trigger, 1));
+    let write = side.port.start(Write::new(&source, &remote).after_trigger(&trigger, 1));
     drop((source, remote));
     side.pause(A_WHILE);
     assert!(!is_released(&witness));

@@ -71,7 +71,7 @@ fn warm_target<'a>(
 ) -> (spinlane::Grant, spinlane::Remote) {
     let grant = side.lend(target, Rights::READ | Rights::WRITE);
     let remote = side.borrow();
-    side.port.run(Write::new(source.into(), &remote).visible());
+    side.port.run(Write::new(source.into(), &remote));
     side.barrier();
     (grant, remote)
 }
@@ -84,7 +84,7 @@ fn an_ungated_transfer_is_stale(side: &mut Side) {
     source.write(0, &[1; LEN]).unwrap();
     latch.hold(stream).unwrap();
     produce(stream, &source, (0, LEN), 2, SLOW);
-    side.port.run(Write::new(&source, &remote).visible().release(&latch));
+    side.port.run(Write::new(&source, &remote).release(&latch));
     side.barrier();
     assert_all(&target, 1);
     until_idle(side, stream);
@@ -215,7 +215,7 @@ fn transfers_leave_a_capture_valid(side: &mut Side) {
         side.port.run(Write::new(&doomed, &remote));
         drop(doomed);
         let tokens = [
-            side.port.start(Write::new(&source, &remote).visible()),
+            side.port.start(Write::new(&source, &remote)),
             side.port.start(Message::new(&side.peer, &source)),
             side.port.start(Receive::new(&received)),
         ];

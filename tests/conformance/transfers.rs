@@ -47,7 +47,7 @@ fn move_both_ways(side: &mut Side, pieces: &[Piece], plan: Option<&Plan>, skew: 
         Some(plan) => (Write::plan(out, &writable, plan), Read::plan(&readable, into, plan)),
         None => (Write::new(out, &writable), Read::new(&readable, into)),
     };
-    let write = side.port.start(write.at(to - 128).visible());
+    let write = side.port.start(write.at(to - 128));
     let read_back = side.port.start(read_back.at(from - 128));
 
     let (ours, theirs) = (side.memory(), side.their_memory());
@@ -143,7 +143,7 @@ fn many_transfers_share_the_link(side: &mut Side) {
     let (readable, writable) = (side.borrow(), side.borrow());
     let mut tokens = Vec::new();
     for at in (0..total as u64).step_by(LEN as usize) {
-        let write = Write::new(source.slice(at..at + LEN), &writable).at(at).visible();
+        let write = Write::new(source.slice(at..at + LEN), &writable).at(at);
         tokens.push(side.port.start(write));
         tokens.push(side.port.start(Read::new(&readable, read.slice(at..at + LEN)).at(at)));
     }
@@ -160,7 +160,7 @@ fn buffers_are_written_and_read(side: &mut Side) {
     let _not_the_first_slot = pool.take().unwrap();
     let (mut out, mut into) = (pool.take().unwrap(), pool.take().unwrap());
     out.fill(&pattern(side.seed(0), 2500)).unwrap();
-    let out = side.port.run(Write::new(out, &remote).at(9).visible()).buf.unwrap();
+    let out = side.port.run(Write::new(out, &remote).at(9)).buf.unwrap();
     into.set_len(2500).unwrap();
     let into = side.port.run(Read::new(&remote, into).at(9)).buf.unwrap();
     assert_same(&into.to_vec().unwrap(), &out.to_vec().unwrap());
@@ -178,7 +178,7 @@ fn forbidden_paths_are_never_taken(side: &mut Side) {
         let (written, read) = (side.guarded(9000), side.guarded(9000));
         let _grants = [side.lend(&source, Rights::READ), side.lend(&written, Rights::WRITE)];
         let (readable, writable) = (side.borrow(), side.borrow());
-        let write = Write::new(&source, &writable).visible();
+        let write = Write::new(&source, &writable);
         let write = side.port.attempt(forbidden.iter().copied().fold(write, Write::forbid));
         let read_back = Read::new(&readable, &read);
         let read_back = side.port.attempt(forbidden.iter().copied().fold(read_back, Read::forbid));
@@ -204,9 +204,9 @@ fn a_scatter_is_one_token(side: &mut Side) {
     let (far, near) = (side.borrow(), myself.import(own_grant.descriptor()).unwrap());
     let plan = Plan::ranges([(0, 20_000, 5000), (100, 26_000, 7)]).unwrap();
     let writes = [
-        Write::new(source.slice(..10_000), &far).at(1).visible(),
+        Write::new(source.slice(..10_000), &far).at(1),
         Write::new(source.slice(3..903), &near).at(50),
-        Write::plan(&source, &far, &plan).visible(),
+        Write::plan(&source, &far, &plan),
     ];
     let done = side.port.run(Scatter::new(&writes).tag(5));
     assert_eq!((done.value, done.tag), (15_907, 5));
@@ -246,7 +246,7 @@ fn read_only_memory_is_a_source(side: &mut Side) {
     let target = side.guarded(10_001);
     let _grants = [side.lend(&source, Rights::READ), side.lend(&target, Rights::WRITE)];
     let (readable, writable) = (side.borrow(), side.borrow());
-    side.port.run(Write::new(&source, &writable).visible());
+    side.port.run(Write::new(&source, &writable));
     side.port.run(Read::new(&readable, target.slice(5001..)));
     side.barrier();
     assert_holds(&target, [(0, &TEXT[..]), (5001, &TEXT[..])]);
@@ -317,10 +317,8 @@ fn beyond_four_gib(side: &mut Side, huge: impl Fn(&Side) -> Region) {
     let ranges = Plan::ranges([(at(near, 1), at(far, 6), LEN)]).unwrap();
     let pages = Plan::pages(LEN, &[page(far, 1)], &[page(near, 11)]).unwrap();
     let tokens = [
-        side.port.start(
-            Write::new(region.slice(near..at(near, 2)), &remote).at(at(far, 3) + 1).visible(),
-        ),
-        side.port.start(Write::plan(&region, &remote, &ranges).visible()),
+        side.port.start(Write::new(region.slice(near..at(near, 2)), &remote).at(at(far, 3) + 1)),
+        side.port.start(Write::plan(&region, &remote, &ranges)),
         side.port.start(Read::new(&remote, region.slice(at(near, 8)..at(near, 10))).at(far)),
         side.port.start(Read::plan(&remote, &region, &pages)),
     ];

@@ -92,7 +92,7 @@ fn a_region_is_packed_while_its_descriptor_cannot_be_taken_and_is_mapped_afterwa
         let _grant = side.lend(&target, Rights::READ | Rights::WRITE);
         let remote = side.borrow();
         let paths = |side: &mut Side| {
-            let write = side.port.run(Write::new(&source, &remote).visible());
+            let write = side.port.run(Write::new(&source, &remote));
             [write.path.unwrap(), side.port.run(Read::new(&remote, &back)).path.unwrap()]
         };
         let shortage = (!side.is_first()).then(|| Shortage::leaving(0));

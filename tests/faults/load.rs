@@ -96,7 +96,7 @@ pub fn exchange(side: &mut Side) {
     let (source, target, back) = (side.filled(BYTES, seed), side.region(BYTES), side.region(BYTES));
     let _grant = side.lend(&target, Rights::READ | Rights::WRITE);
     let remote = side.borrow();
-    side.port.run(Write::plan(&source, &remote, &scattered(1)).visible());
+    side.port.run(Write::plan(&source, &remote, &scattered(1)));
     side.port.run(Read::new(&remote, &back));
     side.barrier();
     verify(&target, 1 - seed);

@@ -222,7 +222,7 @@ fn a_peer_that_restarts_at_its_address_refuses_old_descriptors(setup: Setup) {
             assert_all_fail(side, &[stale], Fault::PeerClosed);
             side.tell(old_grant.descriptor());
             side.barrier();
-            side.port.run(Write::new(&source, &new_remote).visible());
+            side.port.run(Write::new(&source, &new_remote));
             side.barrier();
             verify_canary(&ours);
         },
@@ -299,7 +299,7 @@ fn the_default_deadline_ends_work_for_a_peer_that_never_polls(setup: Setup) {
             ];
             side.hear::<()>();
             let mut tokens = vec![
-                side.port.start(Write::new(&source, &remote).visible()),
+                side.port.start(Write::new(&source, &remote)),
                 side.port.start(Atomic::fetch_add(&remote, 0, 1)),
                 side.port.start(Message::new(&side.peer, &long)),
             ];
@@ -313,7 +313,7 @@ fn the_default_deadline_ends_work_for_a_peer_that_never_polls(setup: Setup) {
             side.tell(&());
             waits.into_iter().for_each(|token| drop(side.port.succeed(token)));
             // The deadline is so short that a loaded machine may miss it again.
-            let write = || Write::new(&source, &remote).visible();
+            let write = || Write::new(&source, &remote);
             side.until("a write succeeds", |side| side.port.attempt(write()).result.is_ok());
             side.tell(&());
         },

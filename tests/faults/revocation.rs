@@ -254,7 +254,7 @@ fn a_revoked_descriptor_is_of_no_use(setup: Setup) {
             }
             side.barrier();
             side.barrier();
-            side.port.run(Write::new(&source, &new).visible());
+            side.port.run(Write::new(&source, &new));
             side.barrier();
         },
     );

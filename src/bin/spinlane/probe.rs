@@ -60,7 +60,7 @@ impl Probe {
         let there = deal.plan(PAGE_BYTES)?;
         let home = Plan::pages(PAGE_BYTES, &deal.destination, &deal.source)?;
         let others = || Path::ALL.iter().copied().filter(|path| path.name() != self.path);
-        let write = others().fold(Write::plan(source, remote, &there).visible(), Write::forbid);
+        let write = others().fold(Write::plan(source, remote, &there), Write::forbid);
         let token = side.port.submit(write)?;
         let done = side.wait(token)?;
         if done.result == Err(Fault::PathForbidden) {

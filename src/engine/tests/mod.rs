@@ -184,7 +184,7 @@ fn exchange((ours, to_them): (&Engine, &Peer), (theirs, to_us): (&Engine, &Peer)
     let remote = to_them.import(grant.descriptor())?;
     let word = fastrand::u64(..).to_le_bytes();
     near.write(0, &word)?;
-    run(&mut port, Write::new(near.slice(..4096), &remote).visible())?;
+    run(&mut port, Write::new(near.slice(..4096), &remote))?;
     run(&mut port, Read::new(&remote, near.slice(4096..)))?;
     run(&mut port, Message::new(to_them, near.slice(4096..4104)))?;
     run(&mut their_port, Receive::new(far.slice(8000..8008)).from(to_us))?;

@@ -146,7 +146,7 @@ fn write_through_local_error(vendor_id: u32) -> Result<(), Fault> {
 
     fabric.fake.fail_next_write("a0", Status::LOCAL_OPERATION_ERROR);
     let mut port = client.port(4).unwrap();
-    let token = port.submit(Write::new(&near, &remote).visible()).unwrap();
+    let token = port.submit(Write::new(&near, &remote)).unwrap();
     let result = port.wait(token, LONG).unwrap().expect("the write ends").result;
     await_link(&client, "a0", false);
     let mut landed = [0; 4096];

@@ -9,8 +9,7 @@ const FEWEST_SEEDS: u64 = 400;
 
 const TIME: Duration = Duration::from_secs(20);
 
-const EVENTS: [&str; 29] = [
-    "completion out of order",
+const EVENTS: [&str; 28] = [
     "table of keys",
     "short part",
     "staged gather",
@@ -85,6 +84,16 @@ fn gpus_on_one_host_keep_the_guarantees() {
     let all: Tally = seeds.flat_map(|seed| pass(seed, false)).collect();
     for event in ["lent payload", "pull from host", "import", "import refused", "layers"] {
         assert!(count < 80 || all.contains_key(event), "no seed reached `{event}`");
+    }
+}
+
+#[test]
+fn links_that_keep_no_order_and_cannot_write_keep_the_guarantees() {
+    let is_wanted = |&seed: &u64| Scenario::new(&mut fastrand::Rng::with_seed(seed)).is_unordered;
+    let seeds = (FEWEST_SEEDS..).filter(is_wanted).take(60);
+    let all: Tally = seeds.flat_map(|seed| pass(seed, false)).collect();
+    for event in ["completion out of order", "rdma", "packed", "failover", "revoked"] {
+        assert!(all.contains_key(event), "no seed reached `{event}`");
     }
 }
 
