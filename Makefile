@@ -13,7 +13,7 @@ DOC = RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps $(FEATURES)
 PUBLIC_API = .ci/public-api.py $(TARGET)/doc/spinlane
 COMPARE = .cache/bench/venv/bin/python -m benches.compare
 
-.PHONY: help demo test test-host test-loom test-verbs test-gpu lint
+.PHONY: help demo test test-host test-loom test-verbs test-verbs-ci test-gpu lint
 .PHONY: test-mlx5 test-mlx5-current test-dlopen bindings
 .PHONY: install-c header test-c test-python test-servers test-servers-ci public-api
 .PHONY: bench bench-gpu
@@ -21,7 +21,8 @@ COMPARE = .cache/bench/venv/bin/python -m benches.compare
 
 help:
 	@echo 'make demo       move a KV cache between two processes, and verify it'
-	@echo 'make test       all tests that need no GPU: test-host, test-c, test-loom, test-mlx5 and test-verbs'
+	@echo 'make test       test-host, test-c, test-loom and test-mlx5, which need no device'
+	@echo 'make test-verbs  the RDMA tests on the NICs of this machine, or else on Soft-RoCE in a guest'
 	@echo 'make test-mlx5  the RDMA tests through libmlx5, on an emulated NIC'
 	@echo 'make test-mlx5-current  the same as RoCE, on the newest rdma-core or that in RDMA_CORE'
 	@echo 'make test-dlopen  the command with verbs-dlopen: on the emulated NIC, and with no libibverbs'
@@ -40,7 +41,7 @@ demo:
 	@.ci/setup build
 	$(CARGO) run --locked --release $(FEATURES) -- demo
 
-test: test-host test-c test-loom test-mlx5 test-verbs
+test: test-host test-c test-loom test-mlx5
 
 # An integration test spins in two processes, so they run one at a time.
 test-host:
@@ -74,6 +75,11 @@ test-loom:
 test-verbs:
 	@.ci/setup build
 	.ci/test-verbs $(FEATURES) --features testkit,capi
+
+# What a real kernel adds to test-mlx5: the library's tests, and the faults that leave links alone.
+test-verbs-ci:
+	@.ci/setup build
+	.ci/test-verbs --brief $(FEATURES) --features testkit,capi
 
 test-mlx5:
 	@.ci/setup build
