@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 
-use super::desk::Desk;
+use super::handle::ControlHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{Device, IpcExport, PinnedHost, VmmExport, VmmImport};
 use crate::memory::recall::PeerRecalls;
@@ -54,8 +54,8 @@ fn decode<T: DeserializeOwned>(attached: &[u8]) -> Result<T> {
 
 /// A GPU that the engine already uses, if it has one: another would cost a CUDA context. It need
 /// not see the lender's, as CUDA gives peer access to GPUs that `CUDA_VISIBLE_DEVICES` hides.
-fn nearest_gpu(desk: &Desk, uuid: Uuid) -> Result<Arc<Device>> {
-    let mut devices = desk.gpus().into_iter().map(Device::open).collect::<Result<Vec<_>>>()?;
+fn nearest_gpu(control: &ControlHandle, uuid: Uuid) -> Result<Arc<Device>> {
+    let mut devices = control.gpus().into_iter().map(Device::open).collect::<Result<Vec<_>>>()?;
     devices.sort_by_key(|device| device.uuid() != uuid);
     devices.into_iter().next().map_or_else(|| Device::by_uuid(uuid), Ok)
 }
@@ -73,7 +73,7 @@ impl Import {
     }
 
     pub fn by_ipc(
-        desk: &Desk,
+        control: &ControlHandle,
         attached: &[u8],
         with: (Arc<Lender>, Kept),
     ) -> Result<(Self, Window)> {
@@ -81,31 +81,31 @@ impl Import {
         let (count, _) = postcard::take_from_bytes::<usize>(attached).map_err(|_| malformed())?;
         (1..=MAX_SEGMENTS).contains(&count).then_some(()).ok_or_else(malformed)?;
         let exports: Vec<IpcExport> = decode(attached)?;
-        let device = nearest_gpu(desk, exports[0].uuid)?;
+        let device = nearest_gpu(control, exports[0].uuid)?;
         let import = Self::new(Source::Ipc(exports), with);
-        import.window_on(desk, &device).map(|window| (import, window))
+        import.window_on(control, &device).map(|window| (import, window))
     }
 
     /// `next_fd` gives the descriptor of each mapping in turn, and is told how many there are.
     pub fn by_vmm(
-        desk: &Desk,
+        control: &ControlHandle,
         attached: &[u8],
         mut next_fd: impl FnMut(usize) -> Result<OwnedFd>,
         with: (Arc<Lender>, Kept),
     ) -> Result<(Self, Window)> {
         let export: VmmExport = decode(attached)?;
-        let (device, count) = (nearest_gpu(desk, export.uuid)?, export.mapping_lens.len());
+        let (device, count) = (nearest_gpu(control, export.uuid)?, export.mapping_lens.len());
         let (mapped, ranges) = device.import_vmm(&export, || next_fd(count), with.1.clone())?;
         let import = Self::new(Source::Vmm(mapped, ranges), with);
-        import.window_on(desk, &device).map(|window| (import, window))
+        import.window_on(control, &device).map(|window| (import, window))
     }
 
     /// Lets a GPU read it. The window is valid while this lives.
-    pub fn window_on(&self, desk: &Desk, device: &Device) -> Result<Window> {
+    pub fn window_on(&self, control: &ControlHandle, device: &Device) -> Result<Window> {
         if let pinned @ None = &mut *lock(&self.lender.pinned) {
             *pinned = Some(device.pin_recalls(&self.lender.recalls)?);
         }
-        desk.use_gpu(device)?;
+        control.use_gpu(device)?;
         let ranges = match &self.source {
             Source::Host(mapping, pinned) => {
                 if let pinned @ None = &mut *lock(pinned) {

@@ -14,11 +14,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 
 use super::channel::{Channel, NO_ROOM_FOR_FDS};
-use super::chores::Chores;
-use super::desk::{Desk, Hold, Lendable, MAPPERS, Order};
+use super::handle::{ControlHandle, MAPPERS};
 use super::import::{Import, Lender};
+use super::mailbox::Mailbox;
 use super::message::{Loan, LoanMessage, Message};
+use super::registry::{Hold, Lendable};
 use super::socket::Socket;
+use super::thread_pool::ThreadPool;
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::gpu::{Device, Mappings};
 use crate::memory::Rights;
@@ -48,7 +50,7 @@ pub(super) struct Lending {
     put_off: VecDeque<(Instant, Id)>,
     checked_at: Instant,
     /// Answers its requests for descriptors in order, and how many it has yet to.
-    exporter: Arc<Chores>,
+    exporter: Arc<ThreadPool>,
     exports_owed: usize,
     /// By index: its regions that we have been told of.
     borrowed: HashMap<usize, Borrowed>,
@@ -58,16 +60,20 @@ pub(super) struct Lending {
     leash: Arc<Leash>,
 }
 
-/// Brings the end of a chore back to a session's loans.
+/// What is left to do after jobs that may block, by connection. Dropping a step may block too.
+pub(super) type Steps = Mailbox<(u64, Box<dyn FnOnce(&mut Lending) + Send>)>;
+
+/// Brings the end of a job back to a connection's loans.
 #[derive(Clone)]
 struct Courier {
-    desk: Arc<Desk>,
-    session: u64,
+    control: Arc<ControlHandle>,
+    steps: Arc<Steps>,
+    conn: u64,
 }
 
 impl Courier {
     fn send(&self, step: impl FnOnce(&mut Lending) + Send + 'static) {
-        self.desk.order(Order::Loan { session: self.session, step: Box::new(step) });
+        self.steps.send((self.conn, Box::new(step)));
     }
 }
 
@@ -117,12 +123,17 @@ impl Drop for Returning {
     fn drop(&mut self) {
         let Some(mapped) = self.2.take() else { return };
         *lock(&mapped.unmapped.returned) = Some((self.0.clone(), self.1));
-        self.0.desk.mappers.add(move || drop(mapped));
+        self.0.control.mappers.add(move || drop(mapped));
     }
 }
 
 impl Lending {
-    pub fn new(desk: Arc<Desk>, state: Arc<PeerState>, session: u64, mut channel: Channel) -> Self {
+    pub fn new(
+        control: Arc<ControlHandle>,
+        state: Arc<PeerState>,
+        (steps, conn): (Arc<Steps>, u64),
+        mut channel: Channel,
+    ) -> Self {
         if let Some(fd) = lock(&state.recalls_fd).take() {
             channel.send_with(&Message::Loan(LoanMessage::Recalls), vec![fd.into()]);
         }
@@ -133,19 +144,19 @@ impl Lending {
             holds: HashMap::new(),
             put_off: VecDeque::new(),
             checked_at: Instant::now(),
-            exporter: Chores::new("spinlane-export", 1, desk.cores.clone()),
+            exporter: ThreadPool::new("spinlane-export", 1, control.cores.clone()),
             exports_owed: 0,
             borrowed: HashMap::new(),
             awaiting_fds: VecDeque::new(),
             lender: None,
             leash: Arc::new(Leash(channel.socket.clone())),
-            courier: Courier { desk, session },
+            courier: Courier { control, steps, conn },
             channel,
         }
     }
 
-    fn desk(&self) -> &Arc<Desk> {
-        &self.courier.desk
+    fn control(&self) -> &Arc<ControlHandle> {
+        &self.courier.control
     }
 
     fn send(&mut self, message: LoanMessage) {
@@ -171,7 +182,8 @@ impl Lending {
         self.last_number += 1;
         let number = self.last_number;
         self.lent.insert(region.index(), (region, number));
-        let lendable = self.desk().lendable(region).filter(|_| self.state.recalls.is_some());
+        let lendable =
+            self.control().registry.lendable(region).filter(|_| self.state.recalls.is_some());
         let (mut mappings, mut fds) = (None, Vec::new());
         let (loan, hold) = match lendable {
             Some(Lendable::Memfd(fd, len)) => {
@@ -191,7 +203,7 @@ impl Lending {
                 Err(error) => {
                     tracing::warn!(%error, "a region takes the packed path for now");
                     self.put_off.push_back((Instant::now(), region));
-                    self.desk().release(hold);
+                    self.control().release(hold);
                     (Loan::None, None)
                 }
             },
@@ -210,7 +222,7 @@ impl Lending {
         #[allow(unsafe_code)]
         // SAFETY: A worker returns what goes through its barrier only between passes.
         let old = unsafe { self.state.gpu_loans.mappings.set(region, mappings) };
-        old.into_iter().for_each(|old| self.desk().workers.barrier(&self.state, Box::new(old)));
+        old.into_iter().for_each(|old| self.control().workers.barrier(&self.state, Box::new(old)));
     }
 
     /// The region has gone.
@@ -231,7 +243,7 @@ impl Lending {
 
     /// A transfer that waited for a loan that has ended has missed it.
     fn ask_again(&self) {
-        self.desk().workers.refuse_borrow(&self.state, Id::NONE);
+        self.control().workers.refuse_borrow(&self.state, Id::NONE);
     }
 
     pub fn ask(&mut self, region: Id, grant: Id) {
@@ -256,7 +268,7 @@ impl Lending {
                     _ => self.send(LoanMessage::Deny { grant }),
                 }
             }
-            LoanMessage::Deny { grant } => self.desk().workers.refuse_borrow(&self.state, grant),
+            LoanMessage::Deny { grant } => self.control().workers.refuse_borrow(&self.state, grant),
             LoanMessage::Lend { region, number, loan } => self.borrow(region, number, loan)?,
             LoanMessage::AskFds { region, first } => self.export(region, first)?,
             LoanMessage::Fds { count } => {
@@ -293,7 +305,7 @@ impl Lending {
                 // A mapping that is still being made is returned when it is there.
                 let mapped = self.borrowed.remove(&region.index()).and_then(|it| it.mapped);
                 let returning = Returning(self.courier.clone(), region, mapped);
-                self.desk().workers.barrier(&self.state, Box::new(returning));
+                self.control().workers.barrier(&self.state, Box::new(returning));
                 self.ask_again();
             }
             LoanMessage::Returned { region } => self.let_go(region),
@@ -325,7 +337,7 @@ impl Lending {
 
     fn let_go(&mut self, region: Id) {
         let Some(holds) = self.holds.get_mut(&region) else { return };
-        self.courier.desk.release(holds.pop());
+        self.courier.control.release(holds.pop());
         if holds.is_empty() {
             self.holds.remove(&region);
         }
@@ -334,7 +346,7 @@ impl Lending {
     /// Sends the descriptors of a region's next mappings. Each takes the worker a millisecond.
     fn export(&mut self, region: Id, first: usize) -> Result<(), Fault> {
         // An import asks for one list at a time, and may fail before that comes.
-        if self.exports_owed > MAPPERS + self.desk().workers.settings.max_regions {
+        if self.exports_owed > MAPPERS + self.control().workers.settings.max_regions {
             return Err(Fault::Protocol);
         }
         self.exports_owed += 1;
@@ -370,14 +382,14 @@ impl Lending {
         let unmapped =
             Arc::new(Unmapped { returned: Mutex::new(None), _leash: self.leash.clone() });
         let with = self.lender.clone().map(|lender| (lender, unmapped.clone() as _));
-        self.desk().mappers.add(move || {
+        self.control().mappers.add(move || {
             let refused = |kind, cause| Err(Error::new(kind, "map a region", cause));
             let imported = match (loan, fd, with) {
                 (Loan::Memfd { .. }, None, _) => refused(ErrorKind::Limit, NO_ROOM_FOR_FDS),
                 (Loan::Memfd { len }, Some(fd), Some(with)) => Import::of_memfd(fd, len, with),
-                (Loan::Ipc, _, Some(with)) => Import::by_ipc(&courier.desk, &attached, with),
+                (Loan::Ipc, _, Some(with)) => Import::by_ipc(&courier.control, &attached, with),
                 (Loan::Vmm, _, Some(with)) => {
-                    Import::by_vmm(&courier.desk, &attached, fds_of(&courier, region), with)
+                    Import::by_vmm(&courier.control, &attached, fds_of(&courier, region), with)
                 }
                 _ => refused(ErrorKind::Unsupported, "it is not lent"),
             };
@@ -425,9 +437,9 @@ impl Lending {
         let Some(mapped) = borrowed.mapped.clone() else { return };
         let number = borrowed.number;
         borrowed.gpus |= 1 << gpu;
-        self.desk().mappers.add(move || {
+        self.control().mappers.add(move || {
             let window =
-                Device::open(gpu).and_then(|it| mapped.import.window_on(&courier.desk, &it));
+                Device::open(gpu).and_then(|it| mapped.import.window_on(&courier.control, &it));
             let note =
                 |error: &Error| tracing::warn!(%error, gpu, "a region takes the packed path");
             let window = window.inspect_err(note).unwrap_or(Window::REFUSED);
@@ -458,7 +470,7 @@ impl Lending {
 
     /// Ends all loans, although a worker may be using them now.
     pub fn end_behind_barrier(self: Box<Self>) {
-        let (workers, state) = (self.desk().workers.clone(), self.state.clone());
+        let (workers, state) = (self.control().workers.clone(), self.state.clone());
         self.borrowed.values().for_each(|borrowed| self.close_windows(borrowed.region));
         workers.barrier(&state, self);
     }
@@ -469,12 +481,12 @@ impl Drop for Lending {
     fn drop(&mut self) {
         let (borrowed, holds) = (take(&mut self.borrowed), take(&mut self.holds));
         if !borrowed.is_empty() {
-            self.desk().mappers.add(move || drop(borrowed));
+            self.control().mappers.add(move || drop(borrowed));
         }
         if !holds.is_empty() {
             // A frozen borrower keeps this thread for as long as it stays frozen.
             let socket = self.channel.socket.clone();
-            Chores::new("spinlane-loan", 1, self.desk().cores.clone()).add(move || {
+            ThreadPool::new("spinlane-loan", 1, self.control().cores.clone()).add(move || {
                 socket.wait_for_end();
                 drop(holds);
             });
@@ -482,7 +494,7 @@ impl Drop for Lending {
     }
 }
 
-/// For a chore: the descriptor of each of a region's mappings in turn, given how many there are.
+/// For a job: the descriptor of each of a region's mappings in turn, given how many there are.
 /// The lender exports one list while the last is imported, and neither has many open.
 fn fds_of(courier: &Courier, region: Id) -> impl FnMut(usize) -> Result<OwnedFd> {
     let ask = move |first| -> Receiver<Result<Vec<OwnedFd>>> {

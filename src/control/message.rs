@@ -63,7 +63,7 @@ pub(super) struct Profile {
     pub host: [u8; 16],
     pub door: Door,
     pub transports: Vec<Transport>,
-    pub nics: Vec<NicCard>,
+    pub nics: Vec<NicInfo>,
     /// Why `nics` is empty, if it is.
     pub no_nic: String,
     pub links_per_pair: usize,
@@ -74,7 +74,7 @@ pub(super) struct Profile {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct NicCard {
+pub(super) struct NicInfo {
     pub name: String,
     pub group: Option<String>,
     pub gid: Option<Ipv6Addr>,
@@ -272,7 +272,7 @@ impl Profile {
                 None
             }
         };
-        let has_partner = |ours: &NicCard| peer.nics.iter().any(|nic| nic.group == ours.group);
+        let has_partner = |ours: &NicInfo| peer.nics.iter().any(|nic| nic.group == ours.group);
         sides.into_iter().find_map(of_side).or_else(|| match transport {
             Transport::Shm if self.host != peer.host => Some("the peer is on another host".into()),
             Transport::Verbs if !self.nics.iter().any(has_partner) => {

@@ -1,27 +1,32 @@
 //! The control plane: handshakes, liveness, links, lending and NIC events.
 //!
 //! One sleeping, unpinned thread owns every socket and never blocks on one. Callers reach it
-//! through the [`Desk`], and workers through their notices. What may block for seconds, such as
-//! resolving a RoCE address or dropping a region's owner, goes to [chores](chores::Chores).
+//! through the [`ControlHandle`], and workers through their notices. What may block for seconds, such as
+//! resolving a RoCE address or dropping a region's owner, goes to a thread pool.
 
+mod acceptor;
 mod channel;
-mod chores;
-mod desk;
-mod dial;
-mod doorman;
-mod greeting;
+mod connection;
+mod connections;
+pub(crate) mod dial;
+mod directory;
+mod handle;
+mod handshake;
+mod handshakes;
 mod import;
 mod keys;
 mod lending;
-mod listen;
+mod mailbox;
 mod message;
+mod negotiation;
 mod nic;
 mod pairing;
 mod peers;
 mod probe;
 mod promotion;
 mod rails;
-mod session;
+mod registry;
+mod setup;
 mod socket;
 mod staging;
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
@@ -29,13 +34,16 @@ pub(crate) mod testkit;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 mod thread;
-mod trial;
+mod thread_pool;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use desk::{Desk, Hold, Lendable, News};
+pub(crate) use directory::PeerChange;
+pub(crate) use handle::ControlHandle;
 pub(crate) use nic::{OpenNic, Opener};
-pub(crate) use thread::{Control, ControlThread, Homes};
+pub(crate) use registry::{Hold, Lendable};
+pub(crate) use setup::Homes;
+pub(crate) use thread::ControlThread;
 
 /// A time that is beyond any process's life stands for those that overflow.
 fn later(now: Instant, wait: Duration) -> Instant {

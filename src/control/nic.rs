@@ -1,27 +1,28 @@
 //! An open NIC, as every cold thread sees it, and opening it again after a fatal event.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use super::chores::Chores;
-use super::desk::{Desk, Order};
-use super::message::NicCard;
+use super::message::NicInfo;
+use super::thread_pool::ThreadPool;
 use crate::config::{Settings, parse_cores};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::lock;
 use crate::sys::verbs::provider::Device;
 use crate::topology::{NicChoice, allowed_cores};
-use crate::transport::verbs::{Endpoint, VerbsNic};
+use crate::transport::verbs::{Card, Endpoint, VerbsLink, VerbsNic};
 
 /// How many links of one NIC are built at a time. An unreachable peer takes a worker for seconds.
 const BUILDERS: usize = 16;
 
-/// Between tries at opening a NIC that has failed, doubling from the first.
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-
 /// Opens a device by its name.
 pub(crate) type Opener = Arc<dyn Fn(&str) -> Result<Arc<dyn Device>> + Send + Sync>;
+
+/// What a builder hands back.
+pub(super) enum Built {
+    Endpoint(Box<Endpoint>),
+    Connected(Box<VerbsLink>, Card),
+    Probed(Box<VerbsLink>),
+}
 
 pub(crate) struct OpenNic {
     pub choice: NicChoice,
@@ -30,7 +31,7 @@ pub(crate) struct OpenNic {
     open: Opener,
     current: Mutex<Current>,
     /// They run on the NIC's NUMA node, so that the memory and queues of its links come from there.
-    pub(super) builders: Arc<Chores>,
+    pub(super) builders: Arc<ThreadPool>,
 }
 
 struct Current {
@@ -43,7 +44,7 @@ impl OpenNic {
     pub fn new(open: Opener, choice: NicChoice, settings: &Settings) -> Result<Self> {
         let cores = cores_near(&choice.name);
         let verbs = open_port(&open, &choice, settings, &cores)?;
-        let builders = Chores::new("spinlane-link", BUILDERS, cores.clone());
+        let builders = ThreadPool::new("spinlane-link", BUILDERS, cores.clone());
         let current = Mutex::new(Current { verbs, has_failed: false });
         Ok(Self { choice, cores, open, current, builders })
     }
@@ -64,38 +65,23 @@ impl OpenNic {
         verbs.endpoint()
     }
 
+    pub(super) fn open_again(&self, settings: &Settings) -> Result<Arc<VerbsNic>> {
+        open_port(&self.open, &self.choice, settings, &self.cores)
+    }
+
+    pub(super) fn replace(&self, verbs: Arc<VerbsNic>) {
+        lock(&self.current).verbs = verbs;
+    }
+
     /// Returns what it was before.
     pub(super) fn set_failed(&self, has_failed: bool) -> bool {
         std::mem::replace(&mut lock(&self.current).has_failed, has_failed)
     }
 
     /// With the port's address as it is now.
-    pub(super) fn card(&self) -> NicCard {
+    pub(super) fn info(&self) -> NicInfo {
         let NicChoice { name, group, .. } = self.choice.clone();
-        NicCard { name, group, gid: self.verbs().gid() }
-    }
-}
-
-impl Desk {
-    /// Opens a NIC that has failed as soon as that works, and registers all memory on it again.
-    /// It blocks until then, or until the engine shuts down.
-    pub(super) fn reopen(&self, index: usize) {
-        let (nic, mut pause) = (&self.nics[index], FIRST_PAUSE);
-        let verbs = loop {
-            self.pause(pause);
-            pause = (pause * 2).min(LONGEST_PAUSE);
-            if self.check("reopen a NIC").is_err() {
-                return;
-            }
-            match open_port(&nic.open, &nic.choice, &self.workers.settings, &nic.cores) {
-                Ok(verbs) => break verbs,
-                Err(error) => tracing::debug!(%error, "a NIC that has failed is not back yet"),
-            }
-        };
-        let old = nic.verbs();
-        old.note_replaced();
-        self.renew_keys(index, || lock(&nic.current).verbs = verbs);
-        self.order(Order::Reopened(index));
+        NicInfo { name, group, gid: self.verbs().gid() }
     }
 }
 

@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::message::{NicCard, Pair};
+use super::message::{NicInfo, Pair};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(50);
 
@@ -55,7 +55,7 @@ pub(super) struct Pairing {
 }
 
 impl Pairing {
-    pub fn new(ours: &[NicCard], theirs: &[NicCard], links_per_pair: usize) -> Self {
+    pub fn new(ours: &[NicInfo], theirs: &[NicInfo], links_per_pair: usize) -> Self {
         let mut pairs: Vec<Pair> = (0..ours.len() as u8)
             .flat_map(|leader| {
                 (0..theirs.len() as u8).map(move |follower| Pair { leader, follower })
@@ -194,7 +194,7 @@ fn are_rivals(a: Pair, b: Pair) -> bool {
 }
 
 /// A guess, since a GID comes with no prefix length. It only orders the probes.
-fn share_subnet(ours: &NicCard, theirs: &NicCard) -> bool {
+fn share_subnet(ours: &NicInfo, theirs: &NicInfo) -> bool {
     match [ours, theirs].map(|card| card.gid.map(|gid| gid.to_canonical())) {
         [Some(IpAddr::V4(a)), Some(IpAddr::V4(b))] => a.to_bits() >> 8 == b.to_bits() >> 8,
         [Some(IpAddr::V6(a)), Some(IpAddr::V6(b))] => a.to_bits() >> 64 == b.to_bits() >> 64,
@@ -210,8 +210,8 @@ mod tests {
     use super::*;
 
     /// A NIC for each subnet, in that group if its number is 100 or more.
-    fn nics(subnets: &[u8]) -> Vec<NicCard> {
-        let card = |&subnet: &u8| NicCard {
+    fn nics(subnets: &[u8]) -> Vec<NicInfo> {
+        let card = |&subnet: &u8| NicInfo {
             name: String::new(),
             group: (subnet >= 100).then(|| subnet.to_string()),
             gid: Some(Ipv4Addr::new(10, 0, subnet, 1).to_ipv6_mapped()),

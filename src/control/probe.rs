@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::desk::Desk;
+use super::handle::ControlHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::Link;
 use crate::transport::verbs::VerbsLink;
@@ -13,18 +13,18 @@ const ACTION: &str = "probe a link";
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Empty packets go first, so that a path which drops only long ones is told from a dead one.
-pub(super) fn probe(desk: &Desk, link: &mut VerbsLink) -> Result<()> {
+pub(super) fn probe(control: &ControlHandle, link: &mut VerbsLink) -> Result<()> {
     link.probe();
-    await_answer(desk, link)?;
+    await_answer(control, link)?;
     let bytes = link.probe_with_full_packets();
-    await_answer(desk, link).map_err(|error| {
+    await_answer(control, link).map_err(|error| {
         let cause = format!("empty packets pass, and packets of {bytes} bytes do not ({error})");
         Error::new(ErrorKind::Config, "use a link", cause)
             .remedy("raise the MTU of the switches, or lower verbs.mtu_bytes")
     })
 }
 
-fn await_answer(desk: &Desk, link: &mut VerbsLink) -> Result<()> {
+fn await_answer(control: &ControlHandle, link: &mut VerbsLink) -> Result<()> {
     let (start, mut pause) = (Instant::now(), Duration::from_micros(50));
     loop {
         // Read first, so that a thread that was kept waiting still finds its answer.
@@ -38,6 +38,6 @@ fn await_answer(desk: &Desk, link: &mut VerbsLink) -> Result<()> {
         }
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(20));
-        desk.check(ACTION)?;
+        control.check(ACTION)?;
     }
 }

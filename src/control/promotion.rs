@@ -7,7 +7,7 @@
 use super::channel::Channel;
 use super::message::Message;
 use super::peers::ONLY_RAIL;
-use super::rails::Rails;
+use super::rails::RailManager;
 use crate::error::Fault;
 use crate::shared::PeerState;
 use crate::worker::Workers;
@@ -52,7 +52,7 @@ impl Promotion {
     }
 
     /// Says whether the verbs links may take over now.
-    pub fn advance(&mut self, workers: &Workers, state: &PeerState, rails: &Rails) -> bool {
+    pub fn advance(&mut self, workers: &Workers, state: &PeerState, rails: &RailManager) -> bool {
         if self.is_leader && !self.has_begun && !rails.held().is_empty() {
             self.has_begun = true;
             workers.shut_rail(state, ONLY_RAIL, Fault::LinkDown);

@@ -15,16 +15,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::channel::Channel;
-use super::desk::{Desk, News, Order};
-use super::message::{Blame, Message, NicCard, Pair, Profile, RailMessage};
-use super::nic::OpenNic;
+use super::directory::PeerChange;
+use super::handle::{Command, ControlHandle};
+use super::message::{Blame, Message, NicInfo, Pair, Profile, RailMessage};
+use super::nic::{Built, OpenNic};
 use super::pairing::{Pairing, Usage};
 use super::probe::probe;
 use crate::error::{ErrorKind, Fault, Result};
 use crate::rail::RailSpec;
 use crate::shared::MAX_RAILS;
 use crate::shared::PeerState;
-use crate::transport::verbs::{Card, Endpoint, NicEvent, VerbsLink};
+use crate::transport::verbs::{Endpoint, NicEvent, VerbsLink};
 
 /// How long the first link that works waits for the others, before the peer is up without them.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
@@ -40,13 +41,6 @@ const MAX_REASONS: usize = 4;
 
 /// A peer's reason is cut to this many characters.
 const MAX_REASON_CHARS: usize = 512;
-
-/// What a builder hands back.
-pub(super) enum Built {
-    Endpoint(Box<Endpoint>),
-    Connected(Box<VerbsLink>, Card),
-    Probed(Box<VerbsLink>),
-}
 
 struct Rail {
     pair: Pair,
@@ -70,13 +64,13 @@ enum State {
     },
 }
 
-pub(super) struct Rails {
-    desk: Arc<Desk>,
-    session: u64,
+pub(super) struct RailManager {
+    control: Arc<ControlHandle>,
+    conn: u64,
     state: Option<Arc<PeerState>>,
     /// Only the leader has one.
     pairing: Option<Pairing>,
-    peer_nics: Vec<NicCard>,
+    peer_nics: Vec<NicInfo>,
     /// What every link has, so that one can take up another's work: its slots by lane, and at
     /// most so many credits for messages.
     shape: ([usize; 2], u32),
@@ -90,13 +84,13 @@ pub(super) struct Rails {
     reasons: BTreeMap<Pair, (String, Blame)>,
 }
 
-impl Rails {
-    pub fn new(desk: Arc<Desk>, session: u64, own: &Profile, peer: &Profile) -> Self {
+impl RailManager {
+    pub fn new(control: Arc<ControlHandle>, conn: u64, own: &Profile, peer: &Profile) -> Self {
         let links_per_pair = own.links_per_pair.min(peer.links_per_pair);
         let leads = own.instance < peer.instance;
         Self {
-            desk,
-            session,
+            control,
+            conn,
             state: None,
             pairing: leads.then(|| Pairing::new(&own.nics, &peer.nics, links_per_pair)),
             peer_nics: peer.nics.clone(),
@@ -111,8 +105,13 @@ impl Rails {
     }
 
     /// For a peer that is up on TCP, after the rails of its set-up have failed and gone.
-    pub fn beside_tcp(desk: Arc<Desk>, session: u64, own: &Profile, peer: &Profile) -> Self {
-        let mut rails = Self { last_rail: SET_UP_RAILS, ..Self::new(desk, session, own, peer) };
+    pub fn beside_tcp(
+        control: Arc<ControlHandle>,
+        conn: u64,
+        own: &Profile,
+        peer: &Profile,
+    ) -> Self {
+        let mut rails = Self { last_rail: SET_UP_RAILS, ..Self::new(control, conn, own, peer) };
         rails.pairing.iter_mut().for_each(|pairing| pairing.has_tcp = true);
         rails
     }
@@ -143,7 +142,7 @@ impl Rails {
 
     /// The worker of the first primary's NIC.
     pub fn home(&self) -> usize {
-        self.primary().map_or(0, |rail| self.desk.nics[self.nics(rail.pair).0].choice.poller)
+        self.primary().map_or(0, |rail| self.control.nics[self.nics(rail.pair).0].choice.poller)
     }
 
     /// Before the peer is up: whether verbs works, once that is known. The leader decides, by
@@ -259,10 +258,10 @@ impl Rails {
             Rail { pair, is_primary: false, state: State::WithBuilder, chosen_at: None },
         );
         self.steps += 1;
-        let (desk, session, nic) = (self.desk.clone(), self.session, self.nics(pair).0);
-        self.desk.nics[nic].builders.add(move || {
-            let outcome = desk.check("make a link").and_then(|()| step(&desk.nics[nic]));
-            desk.order(Order::Built { session, rail, outcome });
+        let (control, conn, nic) = (self.control.clone(), self.conn, self.nics(pair).0);
+        self.control.nics[nic].builders.add(move || {
+            let outcome = control.check("make a link").and_then(|()| step(&control.nics[nic]));
+            control.commands.send(Command::Built { conn, rail, outcome });
         });
     }
 
@@ -335,11 +334,12 @@ impl Rails {
         };
         let (pair, is_primary) = (rail.pair, rail.is_primary);
         let nics = self.nics(pair);
-        let worker = (!is_primary).then_some(self.desk.nics[nics.0].choice.poller);
-        match self.desk.workers.add_rail(state, RailSpec { id, link, nics: Some(nics), worker }) {
+        let worker = (!is_primary).then_some(self.control.nics[nics.0].choice.poller);
+        match self.control.workers.add_rail(state, RailSpec { id, link, nics: Some(nics), worker })
+        {
             Ok(()) => {
                 tracing::info!(peer = state.name, link = self.name(pair), is_primary, "link up");
-                self.desk.tell(state.id, News::LinkUp(nics.0));
+                self.control.directory.tell(state.id, PeerChange::LinkUp(nics.0));
             }
             Err(error) => self.abandon(channel, id, error.to_string(), Blame::Path),
         }
@@ -363,7 +363,7 @@ impl Rails {
 
     fn name(&self, pair: Pair) -> String {
         let (own, peer) = self.nics(pair);
-        format!("{} to {}", self.desk.nics[own].choice.name, self.peer_nics[peer].name)
+        format!("{} to {}", self.control.nics[own].choice.name, self.peer_nics[peer].name)
     }
 
     pub fn receive(&mut self, channel: &mut Channel, message: RailMessage) -> Result<(), Fault> {
@@ -384,7 +384,7 @@ impl Rails {
                 let is_sound = !self.rails.contains_key(&rail)
                     && self.rails.len() < MAX_RAILS
                     && peer < self.peer_nics.len();
-                if !is_sound || own >= self.desk.nics.len() {
+                if !is_sound || own >= self.control.nics.len() {
                     return Err(Fault::Protocol);
                 }
                 if self.steps >= 2 * MAX_RAILS {
@@ -400,10 +400,10 @@ impl Rails {
             }
             (RailMessage::Answer { rail, card }, true) => match self.rails.remove(&rail) {
                 Some(Rail { pair, state: State::Offered(endpoint), .. }) => {
-                    let desk = self.desk.clone();
+                    let control = self.control.clone();
                     self.build(rail, pair, move |_| {
                         let mut link = Box::new(endpoint.connect(&card)?);
-                        probe(&desk, &mut link).map(|()| Built::Probed(link))
+                        probe(&control, &mut link).map(|()| Built::Probed(link))
                     });
                 }
                 Some(_) => return Err(Fault::Protocol),
@@ -421,7 +421,7 @@ impl Rails {
             (RailMessage::Down { rail, reason, blame }, _) => {
                 match (self.is_with_worker(rail), &self.state) {
                     (true, Some(state)) => {
-                        self.desk.workers.rail_drained(state, rail);
+                        self.control.workers.rail_drained(state, rail);
                         self.close(rail, [false, true], blame);
                     }
                     _ => self.abandon(
@@ -449,7 +449,7 @@ impl Rails {
     pub fn down(&mut self, channel: &mut Channel, id: u32, cause: Fault) {
         let (Some(state), Some(rail)) = (&self.state, self.rails.get(&id)) else { return };
         tracing::warn!(peer = state.name, link = self.name(rail.pair), %cause, "link down");
-        self.desk.tell(state.id, News::LinkDown(self.nics(rail.pair).0, cause));
+        self.control.directory.tell(state.id, PeerChange::LinkDown(self.nics(rail.pair).0, cause));
         let blame = if cause == Fault::ShutOut { Blame::Nothing } else { Blame::Path };
         send(channel, RailMessage::Down { rail: id, reason: cause.to_string(), blame });
         self.close(id, [true, false], blame);
@@ -484,14 +484,14 @@ impl Rails {
                 for id in on_nic.map(|(&id, _)| id).collect::<Vec<_>>() {
                     match (self.is_with_worker(id), &self.state) {
                         (true, Some(state)) => {
-                            self.desk.workers.shut_rail(state, id, Fault::LinkDown);
+                            self.control.workers.shut_rail(state, id, Fault::LinkDown);
                             self.close(id, [false; 2], Blame::Path);
                         }
                         _ => self.abandon(channel, id, "its port went down".into(), Blame::Path),
                     }
                 }
             }
-            (NicEvent::LinkFatal, _) => self.desk.workers.attend_all(),
+            (NicEvent::LinkFatal, _) => self.control.workers.attend_all(),
         }
     }
 }

@@ -1,46 +1,45 @@
-//! Takes the memory that a worker stages through, when it first asks. It runs on a chore's thread.
+//! Takes the memory that a worker stages through, when it first asks. It runs on a job's thread.
 
 use std::sync::Arc;
 
-use super::desk::{Desk, Lendable};
+use super::handle::ControlHandle;
+use super::registry::Lendable;
 use crate::config::Transport;
 use crate::error::Result;
 use crate::gpu::Device;
 use crate::gpu::stager::Staging;
 
-impl Desk {
-    pub(super) fn stage(self: &Arc<Self>, worker: usize, gpu: u32) {
-        if self.workers.settings.gpu.staging_bytes == 0 {
-            return;
-        }
-        let desk = self.clone();
-        self.mappers.add(move || {
-            let staging = desk.staging(gpu).inspect_err(|error| {
-                tracing::warn!(
-                    %error,
-                    "long transfers of GPU memory go 256 KiB at a time for now, which is many times \
-                     slower beside other kernels; leave four times gpu.staging_bytes free"
-                );
-            });
-            desk.workers.add_staging(worker, gpu, staging.ok().map(Box::new));
+pub(super) fn stage(control: &Arc<ControlHandle>, worker: usize, gpu: u32) {
+    if control.workers.settings.gpu.staging_bytes == 0 {
+        return;
+    }
+    let control = control.clone();
+    control.mappers.clone().add(move || {
+        let staging = allocate(&control, gpu).inspect_err(|error| {
+            tracing::warn!(
+                %error,
+                "long transfers of GPU memory go 256 KiB at a time for now, which is many times \
+                 slower beside other kernels; leave four times gpu.staging_bytes free"
+            );
         });
-    }
+        control.workers.add_staging(worker, gpu, staging.ok().map(Box::new));
+    });
+}
 
-    fn staging(&self, gpu: u32) -> Result<Staging> {
-        let (device, settings) = (Device::open(gpu)?, &self.workers.settings);
-        let (mut staging, memory) = device.staging(settings.gpu.staging_bytes as u64)?;
-        if staging.len < settings.gpu.staging_bytes as u64 {
-            let bytes = staging.len;
-            tracing::warn!(gpu, bytes, "the GPU is nearly full, so staging is smaller and slower");
-        }
-        if settings.transports.contains(&Transport::Shm) {
-            let export = device.export_ipc(staging.device, staging.len).ok();
-            let lendables = [
-                Some(Lendable::Memfd(Arc::new(memory.memfd), staging.len)),
-                export.map(|export| Lendable::Ipc(Arc::new([export]), memory.allocation)),
-            ];
-            staging.regions = lendables.map(|lendable| self.shelve(Some(lendable?)));
-        }
-        Ok(staging)
+fn allocate(control: &ControlHandle, gpu: u32) -> Result<Staging> {
+    let (device, settings) = (Device::open(gpu)?, &control.workers.settings);
+    let (mut staging, memory) = device.staging(settings.gpu.staging_bytes as u64)?;
+    if staging.len < settings.gpu.staging_bytes as u64 {
+        let bytes = staging.len;
+        tracing::warn!(gpu, bytes, "the GPU is nearly full, so staging is smaller and slower");
     }
+    if settings.transports.contains(&Transport::Shm) {
+        let export = device.export_ipc(staging.device, staging.len).ok();
+        let lendables = [
+            Some(Lendable::Memfd(Arc::new(memory.memfd), staging.len)),
+            export.map(|export| Lendable::Ipc(Arc::new([export]), memory.allocation)),
+        ];
+        staging.regions = lendables.map(|lendable| control.registry.add(Some(lendable?)));
+    }
+    Ok(staging)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::message::{Message, NicCard, Pair, Profile, RailMessage};
+use super::message::{Message, NicInfo, Pair, Profile, RailMessage};
 use super::pairing::Pairing;
 use crate::config::{Settings, Transport};
 use crate::shared::Terms;
@@ -15,7 +15,7 @@ pub(super) fn profile() -> Profile {
         host: [2; 16],
         door: [3; 16],
         transports: vec![Transport::Shm, Transport::Verbs],
-        nics: vec![NicCard {
+        nics: vec![NicInfo {
             name: "mlx5_0".into(),
             group: None,
             gid: Some(std::net::Ipv6Addr::LOCALHOST),

@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
 use super::channel::Channel;
-use super::lending::Lending;
+use super::lending::{Lending, Steps};
 use super::message::{LoanMessage, Message};
 use super::socket::Socket;
 use super::*;
@@ -81,7 +81,7 @@ fn a_peer_that_stops_reading_blocks_nobody_and_in_the_end_counts_as_silent() {
 }
 
 /// A GPU region that was lent and then dropped here, its owner, and the borrower's end.
-fn withdrawn_loan() -> (Arc<Desk>, Lending, Id, Weak<()>, Channel) {
+fn withdrawn_loan() -> (Arc<ControlHandle>, Lending, Id, Weak<()>, Channel) {
     let (workers, _) = Workers::new(Settings::default(), 0, &[false]).unwrap();
     let who = Introduction {
         id: Id(1 << 20),
@@ -93,33 +93,34 @@ fn withdrawn_loan() -> (Arc<Desk>, Lending, Id, Weak<()>, Channel) {
         name: String::new(),
     };
     let (state, [near, far]) = (Arc::new(PeerState::new(&workers.shared, who)), channels());
-    let (desk, owner) = (Desk::new(workers, Vec::new()).unwrap(), Arc::new(()));
+    let (control, owner) = (ControlHandle::new(workers, Vec::new()).unwrap(), Arc::new(()));
     let (export, watched) = (postcard::from_bytes(&[0; 256]).unwrap(), Arc::downgrade(&owner));
-    let region = desk.shelve(Some(Lendable::Ipc(Arc::new([export]), owner))).unwrap();
-    let mut lending = Lending::new(desk.clone(), state, 0, near);
+    let region = control.registry.add(Some(Lendable::Ipc(Arc::new([export]), owner))).unwrap();
+    let steps = Arc::new(Steps::new(control.commands.alarm.clone()));
+    let mut lending = Lending::new(control.clone(), state, (steps, 0), near);
     lending.lend(region);
     lending.receive(LoanMessage::Answer { region, number: 1, is_mapped: true }).unwrap();
-    desk.unshelve(region);
+    control.withdraw(region);
     lending.withdraw(region);
-    (desk, lending, region, watched, far)
+    (control, lending, region, watched, far)
 }
 
 #[test]
 fn lent_gpu_memory_lives_until_it_is_returned() {
-    let (desk, mut lending, region, owner, _far) = withdrawn_loan();
-    desk.wait_for_chores(LONG);
+    let (control, mut lending, region, owner, _far) = withdrawn_loan();
+    control.wait_for_jobs(LONG);
     assert_eq!(owner.strong_count(), 1);
     lending.receive(LoanMessage::Returned { region }).unwrap();
-    desk.wait_for_chores(LONG);
+    control.wait_for_jobs(LONG);
     assert_eq!(owner.strong_count(), 0);
 }
 
 #[test]
 fn lent_gpu_memory_outlives_a_lost_peer_until_its_socket_ends() {
-    let (desk, lending, _, owner, mut far) = withdrawn_loan();
+    let (control, lending, _, owner, mut far) = withdrawn_loan();
     drop(lending);
     let end = std::iter::repeat_with(|| far.receive().err()).flatten().next();
-    desk.wait_for_chores(LONG);
+    control.wait_for_jobs(LONG);
     assert_eq!((end, owner.strong_count()), (Some(Fault::PeerClosed), 1));
     drop(far);
     let start = Instant::now();

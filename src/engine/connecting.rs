@@ -5,6 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::{Engine, handle};
+use crate::control::dial;
 use crate::error::{Fault, Rejection, Result};
 use crate::peer::Peer;
 use crate::sync::lock;
@@ -50,15 +51,16 @@ impl Engine {
         address: impl fmt::Display,
         timeout: Duration,
     ) -> Result<Connecting> {
-        let (address, desk) = (address.to_string(), self.desk.clone());
+        let (address, control) = (address.to_string(), self.control.clone());
         let action = format!("connect to {address}");
-        desk.check(&action)?;
+        control.check(&action)?;
         let (outcome, ended) = Default::default();
-        let attempt = Arc::new(Attempt { workers: desk.workers.clone(), outcome, ended });
+        let attempt = Arc::new(Attempt { workers: control.workers.clone(), outcome, ended });
         let connecting = Connecting(attempt.clone());
-        self.desk.spawn("spinlane-dial", &action, move || {
-            let state = desk.connect(&address, timeout, || lock(&attempt.outcome).is_some());
-            attempt.end(state.map(|state| handle(&desk, state)));
+        dial::spawn(&self.control, "spinlane-dial", &action, move || {
+            let state =
+                dial::connect(&control, &address, timeout, || lock(&attempt.outcome).is_some());
+            attempt.end(state.map(|state| handle(&control, state)));
         })?;
         Ok(connecting)
     }

@@ -1,6 +1,6 @@
 //! What an engine tells its application about its peers. Plain data.
 
-use crate::control::{Desk, News};
+use crate::control::{ControlHandle, PeerChange};
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::peer::PeerId;
@@ -54,14 +54,16 @@ pub enum PeerEvent {
 }
 
 impl PeerEvent {
-    pub(super) fn new(desk: &Desk, peer: Id, news: News) -> Self {
-        let (peer, name) = (PeerId(peer), |nic: usize| desk.nics[nic].choice.name.clone());
+    pub(super) fn new(control: &ControlHandle, peer: Id, news: PeerChange) -> Self {
+        let (peer, name) = (PeerId(peer), |nic: usize| control.nics[nic].choice.name.clone());
         match news {
-            News::Up => Self::Up { peer },
-            News::Down(cause) => Self::Down { peer, cause },
-            News::LinkUp(nic) => Self::LinkUp { peer, nic: name(nic) },
-            News::LinkDown(nic, cause) => Self::LinkDown { peer, nic: name(nic), cause },
-            News::WriteFailed(grant, cause) => Self::WriteFailed { peer, grant: grant.0, cause },
+            PeerChange::Up => Self::Up { peer },
+            PeerChange::Down(cause) => Self::Down { peer, cause },
+            PeerChange::LinkUp(nic) => Self::LinkUp { peer, nic: name(nic) },
+            PeerChange::LinkDown(nic, cause) => Self::LinkDown { peer, nic: name(nic), cause },
+            PeerChange::WriteFailed(grant, cause) => {
+                Self::WriteFailed { peer, grant: grant.0, cause }
+            }
         }
     }
 

@@ -22,10 +22,10 @@ impl Engine {
     ///
     /// If there is not enough memory or no such GPU, and as for [`register`](Self::register).
     pub fn allocate(&self, len: u64, place: Place) -> Result<Region> {
-        self.desk.check("allocate a region")?;
+        self.control.check("allocate a region")?;
         let backing = self.own_backing(len, place, Role::Region)?;
         // SAFETY: The backing owns the range.
-        unsafe { enrol(&self.desk, backing, Role::Region) }.map(Region::new)
+        unsafe { enrol(&self.control, backing, Role::Region) }.map(Region::new)
     }
 
     /// Makes a region of the caller's memory. Whether it is host or GPU memory is detected.
@@ -98,7 +98,7 @@ impl Engine {
         let ranges = segments.iter().map(|&(pointer, len)| (pointer as u64, len));
         let backing = self.callers_backing(ranges, Box::new(owner), Role::Region)?;
         // SAFETY: The caller vouches for the ranges.
-        unsafe { enrol(&self.desk, backing, Role::Region) }.map(Region::new)
+        unsafe { enrol(&self.control, backing, Role::Region) }.map(Region::new)
     }
 
     /// As [`register_segments`](Self::register_segments), for memory that neither this engine nor
@@ -119,7 +119,7 @@ impl Engine {
         let ranges = segments.iter().map(|&(pointer, len)| (pointer as u64, len));
         let backing = self.callers_backing(ranges, Box::new(owner), Role::ReadOnlyRegion)?;
         // SAFETY: The caller vouches for the ranges.
-        unsafe { enrol(&self.desk, backing, Role::ReadOnlyRegion) }.map(Region::new)
+        unsafe { enrol(&self.control, backing, Role::ReadOnlyRegion) }.map(Region::new)
     }
 
     /// Makes a region of these bytes. A `Vec<u8>` or a `Box<[u8]>` is not copied.
@@ -140,12 +140,12 @@ impl Engine {
     /// If a slot would be empty or reach 1 TiB, or there would be none or more than 2^24, and as
     /// for [`allocate`](Self::allocate).
     pub fn pool(&self, slots: usize, slot_bytes: usize, place: Place) -> Result<Pool> {
-        self.desk.check("allocate a pool")?;
+        self.control.check("allocate a pool")?;
         check_slots(slots as u64, slot_bytes)?;
         let len = (slots as u64).saturating_mul(slot_bytes as u64);
         let backing = self.own_backing(len, place, Role::Pool)?;
         // SAFETY: The backing owns the range.
-        unsafe { enrol(&self.desk, backing, Role::Pool) }
+        unsafe { enrol(&self.control, backing, Role::Pool) }
             .and_then(|memory| Pool::new(memory, slot_bytes))
     }
 
@@ -170,7 +170,7 @@ impl Engine {
         let backing =
             self.callers_backing([(pointer as u64, len)].into_iter(), Box::new(owner), Role::Pool)?;
         // SAFETY: The caller vouches for the range.
-        unsafe { enrol(&self.desk, backing, Role::Pool) }
+        unsafe { enrol(&self.control, backing, Role::Pool) }
             .and_then(|memory| Pool::new(memory, slot_bytes))
     }
 
@@ -180,7 +180,7 @@ impl Engine {
         owner: Box<dyn Send>,
         role: Role,
     ) -> Result<Backing> {
-        self.desk.check("register memory")?;
+        self.control.check("register memory")?;
         let (place, ranges) = merge(given)?;
         if place == Place::Host {
             check_ranges(&ranges, role != Role::ReadOnlyRegion)?;
@@ -189,7 +189,7 @@ impl Engine {
     }
 
     fn own_backing(&self, len: u64, place: Place, role: Role) -> Result<Backing> {
-        with_released(&self.desk, || {
+        with_released(&self.control, || {
             let (address, owner, memfd): (_, Box<dyn Send>, _) = match place {
                 Place::Gpu(ordinal) => {
                     let allocation = Device::open(ordinal)?.allocate(len)?;
@@ -217,8 +217,8 @@ impl Engine {
     /// A page comes from the NUMA node of the thread that first touches it.
     fn populate_near_nics(&self, mapping: &Mapping) -> Result<()> {
         let near: BTreeSet<usize> =
-            self.desk.nics.iter().flat_map(|nic| &nic.cores).copied().collect();
-        if (1..self.desk.cores.len()).contains(&near.len()) {
+            self.control.nics.iter().flat_map(|nic| &nic.cores).copied().collect();
+        if (1..self.control.cores.len()).contains(&near.len()) {
             let populate = || {
                 affinity::spread(&Vec::from_iter(near));
                 mapping.populate()

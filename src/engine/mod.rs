@@ -21,7 +21,7 @@ pub use event::PeerEvent;
 use start::Running;
 
 use crate::config::{Builder, Drive};
-use crate::control::Desk;
+use crate::control::{ControlHandle, dial};
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::Metrics;
 use crate::peer::{Closer, Peer, PeerId};
@@ -50,7 +50,7 @@ use crate::worker::Pollers;
 /// # Ok::<(), spinlane::Error>(())
 /// ```
 pub struct Engine {
-    desk: Arc<Desk>,
+    control: Arc<ControlHandle>,
     pollers: Arc<Pollers>,
     address: Option<SocketAddr>,
     /// `None` after shutdown.
@@ -86,7 +86,8 @@ impl Engine {
     /// | [`TimedOut`](ErrorKind::TimedOut) | no answer came; the connection may still come about |
     /// | [`Closed`](ErrorKind::Closed) | the engine has shut down |
     pub fn connect(&self, address: impl fmt::Display, timeout: Duration) -> Result<Peer> {
-        self.desk.connect(&address.to_string(), timeout, || false).map(|state| self.handle(state))
+        dial::connect(&self.control, &address.to_string(), timeout, || false)
+            .map(|state| self.handle(state))
     }
 
     /// The next peer that has connected to this engine. Each is returned once.
@@ -100,15 +101,15 @@ impl Engine {
     /// listen, and [`ErrorKind::Closed`] once it has shut down.
     pub fn accept(&self, timeout: Duration) -> Result<Peer> {
         let action = "accept a peer";
-        self.desk.check(action)?;
+        self.control.check(action)?;
         if self.address.is_none() {
             return Err(Error::new(ErrorKind::InvalidInput, action, "the engine does not listen")
                 .remedy("give it an address with `listen`"));
         }
-        let state = self.desk.accept(timeout);
-        self.desk.check(action)?;
+        let state = self.control.directory.accept(timeout);
+        self.control.check(action)?;
         state.map(|state| self.handle(state)).ok_or_else(|| {
-            let refusal = self.desk.take_refusal();
+            let refusal = self.control.directory.take_refusal();
             let refusal =
                 refusal.map_or(String::new(), |why| format!(", but one was refused: {why}"));
             Error::new(
@@ -125,33 +126,33 @@ impl Engine {
     ///
     /// If the engine has shut down, or has `max_peers` peers.
     pub fn myself(&self) -> Result<Peer> {
-        self.desk.myself().map(|state| self.handle(state))
+        dial::myself(&self.control).map(|state| self.handle(state))
     }
 
     /// The peers that are connected now.
     pub fn peers(&self) -> Vec<Peer> {
-        if self.desk.is_inherited() {
+        if self.control.is_inherited() {
             return Vec::new();
         }
-        self.desk.peers().into_iter().map(|state| self.handle(state)).collect()
+        self.control.directory.peers().into_iter().map(|state| self.handle(state)).collect()
     }
 
     /// The peer that a completion or an event names, while it is connected.
     pub fn peer(&self, id: PeerId) -> Option<Peer> {
-        if self.desk.is_inherited() {
+        if self.control.is_inherited() {
             return None;
         }
-        self.desk.peer(id.0).map(|state| self.handle(state))
+        self.control.directory.peer(id.0).map(|state| self.handle(state))
     }
 
     /// As [`peer`](Self::peer), but also one that is lost, whose [`fault`](Peer::fault) says why.
     ///
     /// The engine remembers the last 4,096 that it has lost, after a shutdown too.
     pub fn known_peer(&self, id: PeerId) -> Option<Peer> {
-        if self.desk.is_inherited() {
+        if self.control.is_inherited() {
             return None;
         }
-        self.desk.known_peer(id.0).map(|state| self.handle(state))
+        self.control.directory.known_peer(id.0).map(|state| self.handle(state))
     }
 
     /// The engine's file descriptor for an event loop. Every call gives the same one.
@@ -163,8 +164,8 @@ impl Engine {
     ///
     /// If the engine is inline, has shut down, or the process has no descriptor left.
     pub fn notifier(&self) -> Result<Notifier> {
-        let (action, workers) = ("make a notifier", &self.desk.workers);
-        self.desk.check(action)?;
+        let (action, workers) = ("make a notifier", &self.control.workers);
+        self.control.check(action)?;
         if workers.settings.drive == Drive::Inline {
             let cause = "an inline engine has no news while its port is not polled";
             return Err(
@@ -184,10 +185,13 @@ impl Engine {
     ///
     /// The engine keeps the last 4,096. After shutdown this returns what is left, and never waits.
     pub fn next_event(&self, timeout: Duration) -> Option<PeerEvent> {
-        if self.desk.is_inherited() {
+        if self.control.is_inherited() {
             return None;
         }
-        self.desk.next_news(timeout).map(|(peer, news)| PeerEvent::new(&self.desk, peer, news))
+        self.control
+            .directory
+            .next_change(timeout)
+            .map(|(peer, news)| PeerEvent::new(&self.control, peer, news))
     }
 
     /// A port with room for `depth` operations at a time.
@@ -197,7 +201,7 @@ impl Engine {
     /// If the depth is out of range, the engine is inline and already has its one port, or the
     /// engine has shut down.
     pub fn port(&self, depth: usize) -> Result<Port> {
-        self.desk.check("open a port")?;
+        self.control.check("open a port")?;
         Port::new(&self.pollers, depth)
     }
 
@@ -206,15 +210,15 @@ impl Engine {
     /// The bytes of the operations that it counts are visible to the caller. It takes no lock.
     #[inline]
     pub fn signal(&self, number: u32) -> u64 {
-        self.desk.workers.signals.get(number as usize)
+        self.control.workers.signals.get(number as usize)
     }
 
     /// A snapshot of the engine's counters. It never stalls a poller.
     pub fn metrics(&self) -> Metrics {
         let peers = self.peers();
-        let nics = self.desk.nics.iter().map(|nic| &nic.choice);
+        let nics = self.control.nics.iter().map(|nic| &nic.choice);
         let nics = nics.map(|nic| (&*nic.name, nic.port, nic.poller));
-        Metrics::snapshot(&self.desk.workers, nics, peers.iter().map(|peer| &*peer.state))
+        Metrics::snapshot(&self.control.workers, nics, peers.iter().map(|peer| &*peer.state))
     }
 
     /// Stops the engine, in bounded time and with no help from any peer.
@@ -224,10 +228,10 @@ impl Engine {
     /// of its memory, whichever thread called first, and whatever its ports do later. Regions and
     /// pools stay valid as plain memory.
     pub fn shutdown(&self) {
-        if self.desk.is_inherited() {
+        if self.control.is_inherited() {
             return;
         }
-        self.desk.close();
+        self.control.directory.close();
         // The lock is kept, so that a second caller too returns only when all has stopped.
         let mut running = lock(&self.running);
         if let Some(running) = running.take() {
@@ -236,21 +240,21 @@ impl Engine {
     }
 
     fn handle(&self, state: Arc<PeerState>) -> Peer {
-        handle(&self.desk, state)
+        handle(&self.control, state)
     }
 }
 
-fn handle(desk: &Arc<Desk>, state: Arc<PeerState>) -> Peer {
-    Peer::new(state, desk.workers.clone(), Arc::new(Arc::downgrade(desk)))
+fn handle(control: &Arc<ControlHandle>, state: Arc<PeerState>) -> Peer {
+    Peer::new(state, control.workers.clone(), Arc::new(Arc::downgrade(control)))
 }
 
 /// Weak, so that a peer's handle keeps no NIC open.
-impl Closer for Weak<Desk> {
+impl Closer for Weak<ControlHandle> {
     fn close(&self, peer: &PeerState) {
-        if let Some(desk) = self.upgrade() {
-            desk.close_peer(peer.id);
-            desk.workers.wait_until(Duration::MAX, || {
-                peer.ledger.is_closed() || desk.workers.stopped.get().is_some()
+        if let Some(control) = self.upgrade() {
+            dial::close_peer(&control, peer.id);
+            control.workers.wait_until(Duration::MAX, || {
+                peer.ledger.is_closed() || control.workers.stopped.get().is_some()
             });
         }
     }
@@ -258,10 +262,10 @@ impl Closer for Weak<Desk> {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if self.desk.is_inherited() {
+        if self.control.is_inherited() {
             // The threads are not here, and all that they share with this handle is the parent's.
             let running = std::mem::take(&mut self.running);
-            let _ = ManuallyDrop::new((running, self.desk.clone(), self.pollers.clone()));
+            let _ = ManuallyDrop::new((running, self.control.clone(), self.pollers.clone()));
         }
         self.shutdown();
     }
@@ -269,7 +273,7 @@ impl Drop for Engine {
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let nics: Vec<_> = self.desk.nics.iter().map(|nic| &nic.choice.name).collect();
+        let nics: Vec<_> = self.control.nics.iter().map(|nic| &nic.choice.name).collect();
         f.debug_struct("Engine").field("address", &self.address).field("nics", &nics).finish()
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::config::Transport;
-use crate::control::{Desk, Hold, Lendable, OpenNic};
+use crate::control::{ControlHandle, Hold, Lendable, OpenNic};
 use crate::error::{Error, ErrorKind, Result, Size};
 use crate::gpu::Device;
 use crate::memory::Place;
@@ -22,7 +22,7 @@ use crate::transport::verbs::{Registration, Source};
 
 /// How long a call that finds no memory waits for what was dropped before it. A test must not
 /// depend on how soon the releasing thread gets a core.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 60 } else { 1 });
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 60 } else { 1 });
 
 /// What memory is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,7 +48,11 @@ pub(super) struct Backing {
 /// # Safety
 ///
 /// The ranges may be read, and unless they are read-only written, until their owner is dropped.
-pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Result<Arc<Memory>> {
+pub(super) unsafe fn enrol(
+    control: &Arc<ControlHandle>,
+    backing: Backing,
+    role: Role,
+) -> Result<Arc<Memory>> {
     let Backing { place, ranges, owner, memfd } = backing;
     let hold: Hold = Arc::new(Mutex::new(Owner(Some(owner))));
     let too_long =
@@ -56,19 +60,19 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
     let segments =
         (ranges.len() > 1).then(|| Segments::new(&ranges).ok_or_else(too_long)).transpose()?;
     let len = segments.as_ref().map_or(ranges[0].1, Segments::bytes);
-    let settings = &desk.workers.settings;
+    let settings = &control.workers.settings;
     let may_lend = role != Role::Pool && len > 0 && settings.transports.contains(&Transport::Shm);
     let (lendable, is_required) = match place {
         Place::Host => {
             let lendable = memfd.filter(|_| may_lend).map(|fd| Lendable::Memfd(fd, len));
             (lendable, settings.transports == [Transport::Verbs])
         }
-        Place::Gpu(_) if settings.require_gpudirect && desk.nics.is_empty() => {
+        Place::Gpu(_) if settings.require_gpudirect && control.nics.is_empty() => {
             return Err(no_gpudirect(len, "the engine has no NIC"));
         }
         Place::Gpu(ordinal) => {
             let device = Device::open(ordinal)?;
-            desk.use_gpu(&device)?;
+            control.use_gpu(&device)?;
             let refusals = ranges.iter().filter_map(|range| device.set_sync_memops(range.0).err());
             if let Some(error) = refusals.reduce(|first, _| first) {
                 tracing::debug!(%error, "order the driver's own copies into it with an event");
@@ -84,10 +88,10 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
     };
     let start = Spot { address: ranges[0].0, place };
     let layout = Layout { place, ranges, role };
-    desk.register(|| {
+    control.registry.register(|| {
         // SAFETY: The caller vouches for the ranges, and `Kept` drops the owner last.
-        let on_nic = |nic| with_released(desk, || unsafe { layout.register(nic) });
-        let outcomes: Vec<_> = desk.nics.iter().map(on_nic).collect();
+        let on_nic = |nic| with_released(control, || unsafe { layout.register(nic) });
+        let outcomes: Vec<_> = control.nics.iter().map(on_nic).collect();
         let refusals: Vec<_> =
             outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
         if let Some(&first) =
@@ -102,9 +106,9 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
             tracing::warn!(%error, "over verbs this memory takes other NICs, or the packed path");
         }
         let is_lendable = lendable.is_some();
-        let id = desk.shelve(lendable.clone()).or_else(|| {
-            crate::shared::catch_up(&desk.workers, &desk.peers());
-            desk.shelve(lendable)
+        let id = control.registry.add(lendable.clone()).or_else(|| {
+            crate::shared::catch_up(&control.workers, &control.directory.peers());
+            control.registry.add(lendable)
         });
         let id = id.ok_or_else(|| {
             let cause =
@@ -117,8 +121,8 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
         by_nic.iter().enumerate().for_each(|(nic, made)| set_keys(keys.each_ref(), nic, made));
         let ([lkeys, rkeys], parts) = (keys, Some((Mutex::new(by_nic), hold)));
         Ok(Arc::new(Memory {
-            engine: desk.workers.id,
-            fork: desk.workers.fork,
+            engine: control.workers.id,
+            fork: control.workers.fork,
             id,
             start,
             segments,
@@ -129,7 +133,7 @@ pub(super) unsafe fn enrol(desk: &Arc<Desk>, backing: Backing, role: Role) -> Re
             rkeys,
             refusal,
             grants: Default::default(),
-            keeper: Box::new(Kept { desk: desk.clone(), id, layout, parts }),
+            keeper: Box::new(Kept { control: control.clone(), id, layout, parts }),
         }))
     })
 }
@@ -172,10 +176,13 @@ impl Layout {
 }
 
 /// Tries once more if memory ran out, since dropped regions are released in the background.
-pub(super) fn with_released<T>(desk: &Desk, attempt: impl Fn() -> Result<T>) -> Result<T> {
+pub(super) fn with_released<T>(
+    control: &ControlHandle,
+    attempt: impl Fn() -> Result<T>,
+) -> Result<T> {
     attempt().or_else(|error| match error.kind() {
         ErrorKind::LockedMemory | ErrorKind::OutOfMemory => {
-            desk.releases.wait(RELEASE_PATIENCE);
+            control.releases.wait(RELEASE_TIMEOUT);
             attempt()
         }
         _ => Err(error),
@@ -231,7 +238,7 @@ impl Drop for Owner {
 }
 
 struct Kept {
-    desk: Arc<Desk>,
+    control: Arc<ControlHandle>,
     id: Id,
     layout: Layout,
     /// In the order in which they are dropped.
@@ -243,7 +250,7 @@ type ByNic = Vec<Vec<Registration>>;
 
 impl Keeper for Kept {
     fn staging_bytes(&self) -> u64 {
-        self.desk.workers.settings.gpu.staging_bytes as u64
+        self.control.workers.settings.gpu.staging_bytes as u64
     }
 
     fn register_again(&self, memory: &Memory, nic: usize) {
@@ -252,7 +259,9 @@ impl Keeper for Kept {
         // The old ones go first, as they count against the locked-memory limit.
         made.clear();
         // SAFETY: As in `enrol`.
-        match with_released(&self.desk, || unsafe { self.layout.register(&self.desk.nics[nic]) }) {
+        match with_released(&self.control, || unsafe {
+            self.layout.register(&self.control.nics[nic])
+        }) {
             Ok(registrations) => *made = registrations,
             Err(error) => tracing::warn!(%error, "a reopened NIC does not take this memory"),
         }
@@ -262,11 +271,11 @@ impl Keeper for Kept {
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        if self.desk.is_inherited() {
+        if self.control.is_inherited() {
             // The registrations are the parent's, and so is whatever the owner would free.
             return std::mem::forget(self.parts.take());
         }
-        self.desk.unshelve(self.id);
-        self.desk.release(self.parts.take());
+        self.control.withdraw(self.id);
+        self.control.release(self.parts.take());
     }
 }

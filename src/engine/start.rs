@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Engine;
 use crate::config::{Builder, Settings, Transport};
-use crate::control::{Control, ControlThread, Desk, Homes, OpenNic, Opener};
+use crate::control::{ControlHandle, ControlThread, Homes, OpenNic, Opener};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::keys::MAX_NICS;
@@ -14,7 +14,7 @@ use crate::topology::{self, Layout};
 use crate::worker::Pollers;
 
 /// How long shutdown waits for owners to be dropped, and for links that are still being built.
-const CHORES_PATIENCE: Duration = Duration::from_secs(2);
+const JOBS_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Builder {
     /// Opens the NICs, starts the pollers and the control thread, and listens if asked to.
@@ -50,20 +50,20 @@ impl Engine {
         let pollers = Pollers::start(settings, nics.len(), &layout.pollers)?;
         let homes = Homes { shm: layout.shm_poller, tcp: layout.tcp_poller };
         let start_control = || {
-            let desk = Desk::new(pollers.workers.clone(), nics)?;
-            let control = Control::new(desk.clone(), pollers.clone(), homes, no_nic)?;
-            Result::<_>::Ok((desk, control.local_address(), control.spawn()?))
+            let control = ControlHandle::new(pollers.workers.clone(), nics)?;
+            let thread = ControlThread::start(control.clone(), pollers.clone(), homes, no_nic)?;
+            Result::<_>::Ok((control, thread.address, thread))
         };
-        let (desk, address, control) = start_control().inspect_err(|_| pollers.stop())?;
-        let running = Mutex::new(Some(Running { control, _layout: layout }));
-        Ok(Self { desk, pollers, address, running })
+        let (control, address, thread) = start_control().inspect_err(|_| pollers.stop())?;
+        let running = Mutex::new(Some(Running { control: thread, _layout: layout }));
+        Ok(Self { control, pollers, address, running })
     }
 
     pub(super) fn stop(&self, running: Running) {
         // In this order, so that messages leave before the peers learn of the end.
         self.pollers.stop();
         running.control.stop();
-        self.desk.wait_for_chores(CHORES_PATIENCE);
+        self.control.wait_for_jobs(JOBS_TIMEOUT);
     }
 }
 

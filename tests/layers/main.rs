@@ -35,8 +35,6 @@ const TANGLED: &[&str] = &[
     "sys::os",
     "sys::verbs",
     //
-    "control",
-    //
     "gpu",
     "sys::cuda",
     //

@@ -181,7 +181,7 @@ fn a_timeout_or_a_cancel_ends_only_the_wait() {
 #[test]
 fn a_ledger_is_closed_even_if_the_control_thread_never_hears_of_its_peer() {
     let engine = start(builder());
-    let settings = engine.desk.workers.settings.clone();
+    let settings = engine.control.workers.settings.clone();
     let (workers, mut made) = crate::worker::Workers::new(settings, 0, &[false]).unwrap();
     let introduction = engine.myself().unwrap().state.introduction();
     let state = Arc::new(PeerState::new(&workers.shared, introduction));
@@ -201,7 +201,7 @@ fn closing_a_region_leaves_the_grants_of_others() {
     let grant = |region| peer.grant(region, Rights::WRITE).unwrap();
     // Far more than a peer can have at once, and the one that is kept is the oldest.
     let (kept, other) = (grant(&closed), grant(&open));
-    (0..2 * engine.desk.workers.settings.max_grants).for_each(|round| match round % 64 {
+    (0..2 * engine.control.workers.settings.max_grants).for_each(|round| match round % 64 {
         0 => grant(&closed).revoke(LONG).unwrap(),
         _ => drop(grant(&closed)),
     });

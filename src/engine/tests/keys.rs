@@ -50,7 +50,7 @@ impl Two {
 
     /// What each of the first engine's NICs has moved.
     fn bytes(&self) -> [u64; 2] {
-        [0, 1].map(|nic| self.engines[0].desk.workers.nics[nic].bytes.get())
+        [0, 1].map(|nic| self.engines[0].control.workers.nics[nic].bytes.get())
     }
 }
 
@@ -164,7 +164,7 @@ fn descriptors_outlive_the_keys_in_them() {
         all.iter_mut().for_each(|ends| assert_eq!(ends.round_trip(), [Path::Rdma; 2]));
         let key = || all[0].regions[side].memory().rkeys.get(nic, 0);
         let old = key();
-        two.engines[side].desk.renew_keys(nic, || {});
+        two.engines[side].control.renew_keys(nic, || {});
         assert_ne!(key(), old);
         let heard = || two.peers.iter().map(|peer| peer.state.keys.renewals()).sum::<u64>();
         eventually("the peer has heard", || heard() > renewals as u64);

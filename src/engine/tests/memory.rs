@@ -200,7 +200,7 @@ fn gpu_memory_goes_by_dma_buf_then_by_peermem_and_each_refusal_is_kept() {
     let register = |nics: std::ops::Range<usize>, dma_buf| {
         // SAFETY: The pages outlive the registrations, which end here.
         let one = |nic| unsafe { directly(nic, (range.start + 100, 5000), dma_buf, Role::Region) };
-        let made: Result<Vec<_>> = engine.desk.nics[nics].iter().map(one).collect();
+        let made: Result<Vec<_>> = engine.control.nics[nics].iter().map(one).collect();
         made.map(|all| {
             all.iter().map(|each| each.remote().address - range.start).collect::<Vec<_>>()
         })

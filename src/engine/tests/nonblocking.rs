@@ -63,7 +63,12 @@ fn a_name_server_that_does_not_answer_keeps_no_caller_past_its_timeout_or_a_shut
     let look_up = |timeout| {
         let answer = answer.clone();
         let hang = move || Ok(answer.iter().map(|()| unreachable!()).collect());
-        engine.desk.await_lookup(hang, "connect", Instant::now() + timeout)
+        crate::control::dial::await_lookup(
+            &engine.control,
+            hang,
+            "connect",
+            Instant::now() + timeout,
+        )
     };
     assert_error(look_up(Duration::from_millis(5)), ErrorKind::TimedOut, &["name"]);
     engine.shutdown();

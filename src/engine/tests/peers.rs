@@ -223,7 +223,7 @@ fn nothing_is_kept_of_a_lost_peer_or_a_dropped_engine() {
         let (ours, theirs) = join(&client, &server);
         exchange((&client, &ours), (&server, &theirs)).unwrap();
         let (state, workers) =
-            (Arc::downgrade(&theirs.state), Arc::downgrade(&client.desk.workers));
+            (Arc::downgrade(&theirs.state), Arc::downgrade(&client.control.workers));
         drop((ours, theirs, client));
         eventually("both are freed", || state.strong_count() + workers.strong_count() == 0);
     }
@@ -232,7 +232,7 @@ fn nothing_is_kept_of_a_lost_peer_or_a_dropped_engine() {
 #[test]
 fn the_oldest_events_make_room() {
     let engine = start(builder());
-    let tell = |peer| engine.desk.tell(Id(peer), crate::control::News::Up);
+    let tell = |peer| engine.control.directory.tell(Id(peer), crate::control::PeerChange::Up);
     (0..5000).for_each(tell);
     let kept: Vec<u64> = std::iter::from_fn(|| engine.next_event(Duration::ZERO))
         .map(|event| event.peer().into())

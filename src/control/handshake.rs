@@ -11,7 +11,7 @@ use crate::wire::handshake::{
     SessionId, Trust, Version,
 };
 
-pub(super) struct Greeting {
+pub(super) struct Handshake {
     line: Line,
     role: Role,
     pub deadline: Instant,
@@ -31,29 +31,29 @@ pub(super) enum Progress {
     Served,
 }
 
-/// Why a greeting ended.
+/// Why a handshake ended.
 #[derive(Debug)]
-pub(super) enum Trouble {
-    Handshake(Failure),
+pub(super) enum HandshakeError {
+    Protocol(Failure),
     Socket(io::Error),
     /// The listener's door cannot be reached, so it is on another host or network namespace.
     NotLocal,
     TimedOut,
 }
 
-impl From<Failure> for Trouble {
+impl From<Failure> for HandshakeError {
     fn from(failure: Failure) -> Self {
-        Self::Handshake(failure)
+        Self::Protocol(failure)
     }
 }
 
-impl From<io::Error> for Trouble {
+impl From<io::Error> for HandshakeError {
     fn from(error: io::Error) -> Self {
         Self::Socket(error)
     }
 }
 
-impl Greeting {
+impl Handshake {
     pub fn dial(socket: Socket, trust: Trust, purpose: Purpose, deadline: Instant) -> Result<Self> {
         let (machine, hello) = Dialler::new(trust, purpose, random_bytes()?, socket.addresses());
         let role = Role::Dial { machine, purpose, door: None };
@@ -84,12 +84,12 @@ impl Greeting {
         &mut self,
         gate: &Gate,
         attach_key: impl Fn(&SessionId) -> Option<Key>,
-    ) -> Result<Progress, Trouble> {
+    ) -> Result<Progress, HandshakeError> {
         let line = &mut self.line;
         match &mut self.role {
             Role::Dial { machine, purpose, door } => dial(line, machine, *purpose, door),
             Role::Listen(machine) => listen(line, machine, gate, attach_key).inspect_err(|why| {
-                if let Trouble::Handshake(failure) = why {
+                if let HandshakeError::Protocol(failure) = why {
                     let _ = line.send(&failure.reply());
                 }
             }),
@@ -102,14 +102,14 @@ fn dial(
     machine: &mut Dialler,
     purpose: Purpose,
     door: &mut Option<Line>,
-) -> Result<Progress, Trouble> {
+) -> Result<Progress, HandshakeError> {
     while let Some(frame) = door.as_mut().unwrap_or(line).next()? {
         match machine.receive(&frame, door.take().is_some())? {
             DialStep::Send(frame) => line.send(&frame)?,
             DialStep::Done(keys) => return Ok(Progress::Done(purpose, keys)),
             DialStep::Knock(name, knock) => {
                 let socket = Socket::to_door(name).map_err(|error| match error.kind() {
-                    io::ErrorKind::ConnectionRefused => Trouble::NotLocal,
+                    io::ErrorKind::ConnectionRefused => HandshakeError::NotLocal,
                     _ => error.into(),
                 })?;
                 if !socket.is_same_user() {
@@ -128,7 +128,7 @@ fn listen(
     machine: &mut Listener,
     gate: &Gate,
     attach_key: impl Fn(&SessionId) -> Option<Key>,
-) -> Result<Progress, Trouble> {
+) -> Result<Progress, HandshakeError> {
     while let Some(frame) = line.next()? {
         if let Frame::Knock { ticket } = frame {
             if !line.socket.is_same_user() {
@@ -168,7 +168,7 @@ impl Line {
         }
     }
 
-    fn next(&mut self) -> Result<Option<Frame>, Trouble> {
+    fn next(&mut self) -> Result<Option<Frame>, HandshakeError> {
         if !self.first.is_empty() {
             let count = unless_hung_up(self.socket.send(&self.first, &[]))?;
             self.first.drain(..count);
@@ -194,7 +194,7 @@ fn unless_hung_up<T: Default>(sent: io::Result<T>) -> io::Result<T> {
     sent.or_else(|error| if is_hang_up(&error) { Ok(T::default()) } else { Err(error) })
 }
 
-impl Trouble {
+impl HandshakeError {
     /// Whether the listener may merely have been busy or restarting.
     pub fn may_pass(&self) -> bool {
         matches!(self, Self::Socket(error) if is_hang_up(error))
@@ -207,35 +207,35 @@ impl Trouble {
         let auth = |cause: &str| Error::new(ErrorKind::Auth, action, cause).remedy(SHARE);
         let connect = |cause: &str| Error::new(ErrorKind::Connect, action, cause);
         match self {
-            Self::Handshake(Failure::Refused(Refusal::NeedsSecret)) => {
+            Self::Protocol(Failure::Refused(Refusal::NeedsSecret)) => {
                 auth("the peer has a secret, and this engine has none")
             }
-            Self::Handshake(Failure::Refused(Refusal::HasNoSecret)) => {
+            Self::Protocol(Failure::Refused(Refusal::HasNoSecret)) => {
                 auth("this engine has a secret, and the peer has none")
             }
-            Self::Handshake(Failure::Refused(Refusal::WrongProof)) => auth(
+            Self::Protocol(Failure::Refused(Refusal::WrongProof)) => auth(
                 "the peer refused our proof: the secret is wrong, or there is none and a proxy \
                  stands in between",
             ),
-            Self::Handshake(Failure::Impostor) => auth("the peer did not prove the secret"),
-            Self::Handshake(Failure::Refused(Refusal::OtherUser)) => {
+            Self::Protocol(Failure::Impostor) => auth("the peer did not prove the secret"),
+            Self::Protocol(Failure::Refused(Refusal::OtherUser)) => {
                 auth(&format!("the peer runs as another user, and {LOCAL}"))
             }
             Self::NotLocal => {
                 auth(&format!("the peer is on another host or network namespace, and {LOCAL}"))
             }
-            Self::Handshake(Failure::Refused(Refusal::UnknownSession)) => {
+            Self::Protocol(Failure::Refused(Refusal::UnknownSession)) => {
                 connect("the socket reached another engine than the control socket did")
             }
-            Self::Handshake(Failure::Refused(Refusal::NoDescriptor)) => {
+            Self::Protocol(Failure::Refused(Refusal::NoDescriptor)) => {
                 Error::new(ErrorKind::Limit, action, "the peer has too many open files")
                     .remedy("raise ulimit -n there")
             }
-            Self::Handshake(Failure::Version(theirs)) => {
+            Self::Protocol(Failure::Version(theirs)) => {
                 connect(&format!("the peer speaks {theirs}, and this engine {}", Version::OURS))
                     .remedy("run the same release of spinlane on both sides")
             }
-            Self::Handshake(Failure::Garbage | Failure::Refused(Refusal::Malformed)) => {
+            Self::Protocol(Failure::Garbage | Failure::Refused(Refusal::Malformed)) => {
                 connect("what listens there is no spinlane engine").remedy("check the port")
             }
             Self::Socket(_) if self.may_pass() => connect("the peer hung up during the handshake"),

@@ -1,6 +1,6 @@
 //! Cold work that may block for seconds, kept off the control thread so that heartbeats go on.
 //!
-//! Any thread may add a chore. Its workers exist only while there is work.
+//! Any thread may add a job. Its workers exist only while there is work.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,9 +11,9 @@ use std::time::Duration;
 use crate::sync::lock;
 use crate::sys::os::affinity;
 
-type Chore = Box<dyn FnOnce() + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
-pub(crate) struct Chores {
+pub(crate) struct ThreadPool {
     name: &'static str,
     max_workers: usize,
     cores: Vec<usize>,
@@ -23,37 +23,37 @@ pub(crate) struct Chores {
 
 #[derive(Default)]
 struct State {
-    queue: VecDeque<Chore>,
+    queue: VecDeque<Job>,
     workers: usize,
 }
 
-impl Chores {
-    /// With one worker, chores run in the order in which they were added.
+impl ThreadPool {
+    /// With one worker, jobs run in the order in which they were added.
     pub fn new(name: &'static str, max_workers: usize, cores: Vec<usize>) -> Arc<Self> {
         let (state, finished) = Default::default();
         Arc::new(Self { name, max_workers, cores, state, finished })
     }
 
     /// Where no thread can be had, the caller does the work.
-    pub fn add(self: &Arc<Self>, chore: impl FnOnce() + Send + 'static) {
+    pub fn add(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) {
         let mut state = lock(&self.state);
-        state.queue.push_back(Box::new(chore));
+        state.queue.push_back(Box::new(job));
         if state.workers == self.max_workers {
             return;
         }
         state.workers += 1;
         drop(state);
-        let chores = self.clone();
+        let pool = self.clone();
         let work = move || {
-            affinity::spread(&chores.cores);
-            chores.work();
+            affinity::spread(&pool.cores);
+            pool.work();
         };
         if thread::Builder::new().name(self.name.into()).spawn(work).is_err() {
             self.work();
         }
     }
 
-    /// Waits until no chore is left, or the time is up.
+    /// Waits until no job is left, or the time is up.
     pub fn wait(&self, timeout: Duration) {
         let is_busy = |state: &mut State| state.workers > 0;
         let waited = self.finished.wait_timeout_while(lock(&self.state), timeout, is_busy);
@@ -61,20 +61,20 @@ impl Chores {
     }
 
     fn work(&self) {
-        while let Some(chore) = self.next() {
-            if catch_unwind(AssertUnwindSafe(chore)).is_err() {
+        while let Some(job) = self.next() {
+            if catch_unwind(AssertUnwindSafe(job)).is_err() {
                 tracing::error!(thread = self.name, "background work panicked");
             }
         }
     }
 
-    fn next(&self) -> Option<Chore> {
+    fn next(&self) -> Option<Job> {
         let mut state = lock(&self.state);
-        let chore = state.queue.pop_front();
-        if chore.is_none() {
+        let job = state.queue.pop_front();
+        if job.is_none() {
             state.workers -= 1;
             self.finished.notify_all();
         }
-        chore
+        job
     }
 }

@@ -1,11 +1,16 @@
-//! An engine's two listening sockets. The control thread owns them once the engine has started.
+//! An engine's two listening sockets, and the limit on those accepted that have not got through.
+//! The control thread owns it.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockAddr};
 
+use super::handle::ControlHandle;
 use super::socket::{Socket, door_address, open, unless_blocked};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::os::event::EventFd;
@@ -16,22 +21,45 @@ use crate::wire::handshake::{Frame, Gate, Refusal, Trust};
 /// The kernel cuts it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
 
-pub(super) enum Accepted {
-    Socket(Socket),
-    /// There was no descriptor to keep it, and it has been told so.
-    Refused(io::Error),
-}
+/// The same refusal is logged no more often than this.
+const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
-pub(super) struct Listeners {
+pub(super) struct Acceptor {
+    control: Arc<ControlHandle>,
     tcp: CloseOnFork<socket2::Socket>,
     door: CloseOnFork<socket2::Socket>,
     /// Makes room to take a connection and say why it is refused, when descriptors have run out.
     spare: Option<EventFd>,
     pub address: SocketAddr,
+    /// On TCP, and on the Unix socket.
+    pending: [Pending; 2],
+    has_failed: bool,
+    /// The last that was logged, and when.
+    last_refusal: Option<(String, Instant)>,
 }
 
-impl Listeners {
-    pub fn bind(text: &str, gate: &Gate) -> Result<Self> {
+/// The keys of accepted sockets, oldest first. Some may have got through or ended since.
+pub(super) struct Pending {
+    keys: BTreeSet<u64>,
+    limit: usize,
+}
+
+impl Pending {
+    /// At the limit, gives the oldest socket to drop. A good one needs only a moment.
+    pub fn make_room(&mut self, is_pending: impl Fn(u64) -> bool) -> Option<u64> {
+        if self.keys.len() >= self.limit {
+            self.keys.retain(|&key| is_pending(key));
+        }
+        if self.keys.len() >= self.limit { self.keys.pop_first() } else { None }
+    }
+
+    pub fn add(&mut self, key: u64) {
+        self.keys.insert(key);
+    }
+}
+
+impl Acceptor {
+    pub fn bind(text: &str, gate: &Gate, control: Arc<ControlHandle>) -> Result<Self> {
         let action = format!("listen at {text}");
         let mut addresses = resolve(text, &action)?;
         if gate.trust == Trust::SameUser {
@@ -43,8 +71,8 @@ impl Listeners {
              SPINLANE_INSECURE=1",
         );
         for address in addresses {
-            match Self::bind_one(address, gate) {
-                Ok(listeners) => return Ok(listeners),
+            match Self::bind_one(address, gate, control.clone()) {
+                Ok(acceptor) => return Ok(acceptor),
                 // Peers would reach whoever holds this address, and not the name's next one.
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                     return Err(Error::os(action, error).remedy("choose another port, or 0"));
@@ -55,7 +83,7 @@ impl Listeners {
         Err(failure)
     }
 
-    fn bind_one(address: SocketAddr, gate: &Gate) -> io::Result<Self> {
+    fn bind_one(address: SocketAddr, gate: &Gate, control: Arc<ControlHandle>) -> io::Result<Self> {
         let listen = |address: SockAddr| {
             let socket = open::<socket2::Socket>(address.domain())?;
             if address.domain() != Domain::UNIX {
@@ -70,30 +98,67 @@ impl Listeners {
         };
         let (door, tcp) = (listen(door_address(gate.door)?)?, listen(address.into())?);
         let address = tcp.local_addr()?.as_socket().unwrap_or(address);
-        Ok(Self { tcp, door, spare: EventFd::new().ok(), address })
+        let limit = control.workers.settings.max_pending_handshakes;
+        let pending = [(); 2].map(|()| Pending { keys: BTreeSet::new(), limit });
+        let spare = EventFd::new().ok();
+        Ok(Self {
+            control,
+            tcp,
+            door,
+            spare,
+            address,
+            pending,
+            has_failed: false,
+            last_refusal: None,
+        })
     }
 
     pub fn fds(&self) -> [BorrowedFd<'_>; 2] {
         [self.tcp.as_fd(), self.door.as_fd()]
     }
 
-    /// The next socket that waits, if any.
-    pub fn accept(&mut self) -> io::Result<Option<Accepted>> {
-        self.spare = self.spare.take().or_else(|| EventFd::new().ok());
-        let shortage = match self.next() {
-            Err(error) if is_out_of_descriptors(&error) => error,
-            other => return Ok(other?.map(Accepted::Socket)),
-        };
-        self.spare = None;
-        let refused = self.next()?.map(|socket| {
-            let _ = socket.send(&Frame::Refusal(Refusal::NoDescriptor).encode(), &[]);
-            Accepted::Refused(shortage)
-        });
-        self.spare = EventFd::new().ok();
-        Ok(refused)
+    pub fn pending(&mut self, like: &Socket) -> &mut Pending {
+        &mut self.pending[usize::from(matches!(like, Socket::Unix(_)))]
     }
 
-    /// The door comes first, since whoever stands there is in the middle of a handshake.
+    /// Says whether the last `accept` failed, and should be tried again.
+    pub fn tick(&mut self, is_pending: impl Fn(u64) -> bool) -> bool {
+        self.pending.iter_mut().for_each(|pending| pending.keys.retain(|&key| is_pending(key)));
+        self.has_failed
+    }
+
+    /// The next socket that waits, if any. One that there is no descriptor to keep is told so.
+    pub fn accept(&mut self) -> Option<Result<Socket>> {
+        let refusal = |cause| Error::os("accept a connection", cause);
+        self.spare = self.spare.take().or_else(|| EventFd::new().ok());
+        let outcome = match self.next() {
+            Err(shortage) if is_out_of_descriptors(&shortage) => {
+                self.spare = None;
+                let tell = |socket: Socket| {
+                    let _ = socket.send(&Frame::Refusal(Refusal::NoDescriptor).encode(), &[]);
+                    Err(refusal(shortage))
+                };
+                let refused = self.next().map(|socket| socket.map(tell));
+                refused.inspect(|_| self.spare = EventFd::new().ok())
+            }
+            other => other.map(|socket| socket.map(Ok)),
+        };
+        self.has_failed = outcome.is_err();
+        outcome.map_err(|cause| self.note_refusal(refusal(cause))).ok()?
+    }
+
+    /// Logs why a connection was not let in. A dialler that retries does not flood the log.
+    pub fn note_refusal(&mut self, error: Error) {
+        let (text, now) = (error.to_string(), Instant::now());
+        let is_repeat = |(last, at): &(String, Instant)| *last == text && now < *at + REPEAT_AFTER;
+        if !self.last_refusal.as_ref().is_some_and(is_repeat) {
+            tracing::warn!(%error, "refused a connection");
+            self.last_refusal = Some((text, now));
+        }
+        self.control.directory.note_refusal(error);
+    }
+
+    /// The Unix socket comes first, since whoever waits there is in the middle of a handshake.
     fn next(&self) -> io::Result<Option<Socket>> {
         match take(&self.door)? {
             Some(socket) => Ok(Some(Socket::Unix(socket))),
@@ -109,7 +174,7 @@ fn take<T: AsFd + From<OwnedFd>>(listener: &socket2::Socket) -> io::Result<Optio
     }))
 }
 
-impl Drop for Listeners {
+impl Drop for Acceptor {
     /// Frees the port even if a child that is about to `exec` holds a copy of the descriptor.
     fn drop(&mut self) {
         let _ = self.tcp.shutdown(Shutdown::Both);
