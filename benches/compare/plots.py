@@ -69,7 +69,7 @@ def latency(results: Results) -> Figure:
 
 
 def throughput(results: Results) -> Figure:
-    titles = ["Host, shared memory", "Host, TCP loopback", "GPU, two processes"]
+    titles = ["Host, shared memory", "Host, TCP loopback", "Same GPU, two processes, 4 KiB"]
     figure, (shm, tcp, gpu) = panels(titles, [size(page) for page in PAGES], "KV write, GB/s")
     lines = [
         (shm, "spinlane", OURS, "caller-write", "spinlane", "gb_per_s"),
@@ -80,13 +80,18 @@ def throughput(results: Results) -> Figure:
         (tcp, "NIXL", PEER, "tcp", "NIXL", "gb_per_s"),
         (tcp, "Mooncake", OTHER_PEER, "tcp", "Mooncake", "gb_per_s"),
         (tcp, "raw socket", FLOOR, "tcp", "spinlane", "floor_gb_per_s"),
-        (gpu, "spinlane", OURS, "gpu", "spinlane", "gb_per_s"),
-        (gpu, "plan built before", OURS_TOO, "gpu", "spinlane", "prebuilt_gb_per_s"),
-        (gpu, "NIXL", PEER, "gpu", "NIXL", "gb_per_s"),
-        (gpu, "contiguous copy", FLOOR, "gpu", "spinlane", "floor_gb_per_s"),
     ]
     for axes, label, colour, rows, runner, key in lines:
         draw(axes, label, colour, [point(results, f"{rows}-{page}", runner, key) for page in PAGES])
+    gpu.set_xticks(range(3), ["160 tensors", "expandable", "pool memory"])
+
+    def layers(name: str) -> float | None:
+        return point(results, "gpu-layers", "spinlane", f"{name}_gb_per_s")
+
+    draw(gpu, "spinlane", OURS, [layers(name) for name in ("write", "expandable", "pool")])
+    draw(gpu, "PyTorch's IPC", OTHER_PEER, [layers("torch")])
+    draw(gpu, "NIXL", PEER, [point(results, "gpu-layers", "NIXL", "gb_per_s")])
+    draw(gpu, "contiguous copy", FLOOR, [layers("copy")] * 3)
     return figure
 
 

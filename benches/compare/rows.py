@@ -1,7 +1,7 @@
 """The work: who runs what, and where."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -131,24 +131,29 @@ def guest(programs: Programs) -> list[Row]:
 
 
 def gpu(programs: Programs) -> list[Row]:
-    rows = []
-    for page, mib in zip(PAGES, (16, 320, 320), strict=True):
-        work = kv_work(page, mib)
-        both = [
-            spinlane(
-                programs.binary,
-                f"kv --transport shm --memory gpu --set idle=spin {work}",
-                path="cuda-ipc",
-            ),
-            kv_peer("NIXL", "nixl-cu13", f"{work} --device cuda"),
-        ]
-        rows.append(Row(f"gpu-{page}", "gpu", both))
-    over_tcp = spinlane(
-        programs.binary, f"kv --transport tcp --memory gpu --set idle=spin {kv_work(4096, 320)}"
-    )
+    def ours(arguments: str, path: str = "") -> Runner:
+        return spinlane(programs.binary, f"{arguments} --memory gpu", path=path)
+
+    def nixl(name: str, page: int, op: str = "write", more: str = "") -> Runner:
+        """It would take minutes over 320 MiB of the smallest pages."""
+        work = f"{kv_work(page, min(320, page // 64), op)} --device cuda {more}".strip()
+        return replace(kv_peer("NIXL", "nixl-cu13", work), name=name)
+
+    to_host = [
+        nixl(f"NIXL {way}", 32768, op, "--peer-device cpu")
+        for way, op in (("out", "write"), ("in", "read"))
+    ]
     return [
-        *rows,
-        Row("gpu-tcp", "gpu", [over_tcp]),
+        Row("gpu-layers", "gpu", [runners.gpu_serving("layers"), nixl("NIXL", 4096)]),
+        Row("gpu-host", "gpu", [runners.gpu_serving("host"), *to_host]),
+        *(
+            Row(
+                f"gpu-{page}", "gpu", [ours(f"kv --transport shm {kv_work(page, 320)}", "cuda-ipc")]
+            )
+            for page in PAGES[:2]
+        ),
+        Row("gpu-tcp", "gpu", [ours(f"kv --transport tcp {kv_work(4096, 320)}")]),
+        Row("gpu-latency", "gpu", [ours("latency --transport shm --iters 1000")]),
         Row("gpu-kernels", "gpu", [runners.kernel_speeds(programs.tests)], is_paired=False),
     ]
 

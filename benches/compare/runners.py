@@ -134,6 +134,16 @@ def kv_peer(name: str, package: str, arguments: str, environment: str = "") -> R
     )
 
 
+def gpu_serving(work: str) -> Runner:
+    command = Command(sys.executable, f"benches/gpu_serving.py {work}")
+    return Runner(
+        "spinlane",
+        str(command),
+        lambda: figures_of(command, {"verified": True}),
+        lambda: f"PyTorch {importlib.metadata.version('torch')}",
+    )
+
+
 def ucx(name: str, folder: Path, transport: str, test: str, cores: list[int]) -> Runner:
     settings = "UCX_TLS=sm" if transport == "shm" else "UCX_TLS=tcp UCX_NET_DEVICES=lo"
     server = Command(folder / "ucx_perftest", f"-c {cores[1]}", settings)

@@ -15,6 +15,7 @@ UNITS = {
     "_ns": ("ns", 1.0),
     "gb_per_s": ("GB/s", 1.0),
     "msgs_per_s": ("M/s", 1e6),
+    "products_per_s": ("a second", 1.0),
     "instructions": ("instructions", 1.0),
     "core_percent": ("% of a core", 1.0),
     "": ("%", 0.01),

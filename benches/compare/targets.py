@@ -140,17 +140,78 @@ def gpu() -> list[Target]:
     def share(work: str, key: str, bound: float) -> Target:
         return Target(work, "gpu-kernels", key, "a contiguous copy", own(key, 0, 1), bound)
 
+    def layers(work: str, name: str, against: str, other: str, bound: float) -> Target:
+        yardstick = own(f"{other}_gb_per_s")
+        return Target(work, "gpu-layers", f"{name}_gb_per_s", against, yardstick, bound)
+
+    copy, torch, default = (
+        "a contiguous copy",
+        "PyTorch's IPC and indexing",
+        "the default allocator",
+    )
+    nixl, message = of("NIXL", "gb_per_s"), own("p50_us", 0, 30)
     return [
-        *(
-            speed(f"Two processes, {size(page)}", f"gpu-{page}", "NIXL", bound)
-            for page, bound in zip(PAGES, (500, 1000, 100), strict=True)
+        layers("160 tensors, 4 KiB pages, write", "write", copy, "copy", 0.65),
+        layers("The same, read", "read", copy, "copy", 0.65),
+        layers("The write", "write", torch, "torch", 1),
+        Target("The write", "gpu-layers", "write_gb_per_s", "NIXL", nixl, 1000),
+        layers("The write, 100 ms apart", "apart", copy, "copy", 0.5),
+        layers("The write, 256 B pages", "small", copy, "copy", 0.15),
+        layers("The read, beside the products", "busy_read", "PyTorch on an idle GPU", "torch", 1),
+        layers("Expandable segments, write", "expandable", default, "write", 0.9),
+        layers("The stream-ordered pool, write", "pool", default, "write", 0.3),
+        layers(
+            "The vLLM connector's shape: 80 tensors, 64 KiB, read", "connector", copy, "copy", 0.65
         ),
-        floor(
-            "Plan built before, 4 KiB", "gpu-4096", "a contiguous copy", 0.7, "prebuilt_gb_per_s"
+        layers("Drop-in, Python lists", "lists", torch, "torch", 1),
+        layers("Drop-in, arrays", "arrays", torch, "torch", 3),
+        floor("One region with every page listed, 4 KiB", "gpu-4096", copy, 0.65),
+        floor("The same, 256 B", "gpu-256", copy, 0.15),
+        ceiling(
+            "8 B one way between GPU buffers", "gpu-latency", "p50_us", "the budget", message, 1
         ),
         floor("GPU to GPU over TCP, 4 KiB", "gpu-tcp", "a raw socket", 0.8),
         share("Gather to pinned memory, 4 KiB", "gather to host, 4096 B pages", 0.85),
         share("The slowest of 40 reductions", "slowest reduction", 0.8),
+    ]
+
+
+def gpu_and_host() -> list[Target]:
+    def against(work: str, name: str, label: str, other: str, bound: float) -> Target:
+        return Target(work, "gpu-host", f"{name}_gb_per_s", label, own(f"{other}_gb_per_s"), bound)
+
+    def engine(work: str, name: str, bound: float) -> Target:
+        return against(work, name, "a copy engine", "engine", bound)
+
+    def nixl(work: str, way: str) -> Target:
+        yardstick = of(f"NIXL {way}", "gb_per_s")
+        return Target(work, "gpu-host", f"peer_{way}_gb_per_s", "NIXL", yardstick, 1)
+
+    def products(work: str, name: str) -> Target:
+        key, alone = f"busy_{name}_products_per_s", own("alone_products_per_s")
+        return Target(f"The products, {work}", "gpu-host", key, "alone", alone, 0.95)
+
+    bound = "two products and 1 ms"
+    return [
+        engine("Gather into our own pinned memory, busy", "busy_gather", 0.8),
+        engine("Scatter from it, busy", "busy_scatter", 0.8),
+        engine("From another process's engine memory, idle", "peer_in", 0.85),
+        nixl("The same", "in"),
+        engine("The same, busy", "busy_peer_in", 0.5),
+        engine("To that memory, idle", "peer_out", 0.2),
+        nixl("The same", "out"),
+        engine("The same, busy", "busy_peer_out", 0.2),
+        against("Out over TCP, busy", "busy_tcp_out", "idle", "tcp_out", 0.9),
+        against("In over TCP, busy", "busy_tcp_in", "idle", "tcp_in", 0.9),
+        products("during the gather", "gather"),
+        products("during the scatter", "scatter"),
+        products("from another process", "peer_in"),
+        products("to another process", "peer_out"),
+        products("out over TCP", "tcp_out"),
+        products("in over TCP", "tcp_in"),
+        ceiling(
+            "Revocation, busy, p99", "gpu-host", "revoke_p99_us", bound, own("revoke_bound_us"), 1
+        ),
     ]
 
 
@@ -160,4 +221,5 @@ SECTIONS = {
     "kv": host_kv(),
     "verbs": verbs(),
     "gpu": gpu(),
+    "gpu_and_host": gpu_and_host(),
 }
