@@ -116,14 +116,14 @@ fn the_seeds_of_rare_hangs_pass() {
 fn a_defect_in_the_worker_is_noticed() {
     // The search starts at a seed that is known to work, so that it is usually short.
     let defects = [
-        (Defect::HastyRevocation, 31),
-        (Defect::NoQuiesce, 298),
-        (Defect::EarlyResend, 460),
-        (Defect::NoFence, 125),
-        (Defect::HastySuccess, 7),
-        (Defect::NoRecall, 102),
+        (Defect::HastyRevocation, 46),
+        (Defect::NoQuiesce, 667),
+        (Defect::EarlyResend, 502),
+        (Defect::NoFence, 138),
+        (Defect::HastySuccess, 20),
+        (Defect::NoRecall, 137),
         (Defect::EndlessFailover, 0),
-        (Defect::NoReplay, 38),
+        (Defect::NoReplay, 46),
     ];
     for (defect, first) in defects {
         let fails = |seed| Some((seed, simulate_with(seed, false, Some(defect)).err()?));
