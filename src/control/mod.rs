@@ -24,6 +24,7 @@ mod pairing;
 mod peers;
 mod probe;
 mod promotion;
+mod rail_table;
 mod rails;
 mod registry;
 mod setup;

@@ -53,7 +53,7 @@ impl Promotion {
 
     /// Says whether the verbs links may take over now.
     pub fn advance(&mut self, workers: &Workers, state: &PeerState, rails: &RailManager) -> bool {
-        if self.is_leader && !self.has_begun && !rails.held().is_empty() {
+        if self.is_leader && !self.has_begun && rails.has_link_ready() {
             self.has_begun = true;
             workers.shut_rail(state, ONLY_RAIL, Fault::LinkDown);
         }

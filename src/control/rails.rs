@@ -19,13 +19,13 @@ use super::directory::PeerChange;
 use super::handle::{Command, ControlHandle};
 use super::message::{Blame, Message, NicInfo, Pair, Profile, RailMessage};
 use super::nic::{Built, OpenNic};
-use super::pairing::{Pairing, Usage};
+use super::pairing::Pairing;
 use super::probe::probe;
+use super::rail_table::{Rail, RailTable, State};
 use crate::error::{ErrorKind, Fault, Result};
 use crate::rail::RailSpec;
-use crate::shared::MAX_RAILS;
-use crate::shared::PeerState;
-use crate::transport::verbs::{Endpoint, NicEvent, VerbsLink};
+use crate::shared::{MAX_RAILS, PeerState};
+use crate::transport::verbs::NicEvent;
 
 /// How long the first link that works waits for the others, before the peer is up without them.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
@@ -42,28 +42,6 @@ const MAX_REASONS: usize = 4;
 /// A peer's reason is cut to this many characters.
 const MAX_REASON_CHARS: usize = 512;
 
-struct Rail {
-    pair: Pair,
-    is_primary: bool,
-    state: State,
-    /// When it passed its probe, unless its end says nothing about its pair.
-    chosen_at: Option<Instant>,
-}
-
-enum State {
-    WithBuilder,
-    Offered(Box<Endpoint>),
-    /// It waits for the leader's word.
-    Held(Box<VerbsLink>),
-    /// It waits for the peer to be up.
-    Chosen(Box<VerbsLink>),
-    Live,
-    Closing {
-        is_quiet_here: bool,
-        is_quiet_there: bool,
-    },
-}
-
 pub(super) struct RailManager {
     control: Arc<ControlHandle>,
     conn: u64,
@@ -74,7 +52,7 @@ pub(super) struct RailManager {
     /// What every link has, so that one can take up another's work: its slots by lane, and at
     /// most so many credits for messages.
     shape: ([usize; 2], u32),
-    rails: BTreeMap<u32, Rail>,
+    rails: RailTable,
     last_rail: u32,
     first_link_at: Option<Instant>,
     next_primary_at: Option<Instant>,
@@ -95,7 +73,7 @@ impl RailManager {
             pairing: leads.then(|| Pairing::new(&own.nics, &peer.nics, links_per_pair)),
             peer_nics: peer.nics.clone(),
             shape: (own.slot_bytes(peer), peer.terms.message_slots),
-            rails: BTreeMap::new(),
+            rails: RailTable::default(),
             last_rail: 0,
             first_link_at: None,
             next_primary_at: None,
@@ -122,27 +100,15 @@ impl RailManager {
         if self.pairing.is_some() { (leader, follower) } else { (follower, leader) }
     }
 
-    fn usage(&self) -> impl Fn(Pair) -> Usage + use<> {
-        let works =
-            |rail: &Rail| matches!(rail.state, State::Held(_) | State::Chosen(_) | State::Live);
-        let rails: Vec<_> = self.rails.values().map(|rail| (rail.pair, works(rail))).collect();
-        move |pair| {
-            let count = |works| rails.iter().filter(|&&rail| rail == (pair, works)).count();
-            Usage { live: count(true), building: count(false) }
-        }
-    }
-
-    fn primary(&self) -> Option<&Rail> {
-        self.rails.values().find(|rail| rail.is_primary)
-    }
-
     fn needs_primary(&self) -> bool {
-        self.state.is_some() && self.primary().is_none()
+        self.state.is_some() && self.rails.primary().is_none()
     }
 
     /// The worker of the first primary's NIC.
     pub fn home(&self) -> usize {
-        self.primary().map_or(0, |rail| self.control.nics[self.nics(rail.pair).0].choice.poller)
+        self.rails
+            .primary()
+            .map_or(0, |rail| self.control.nics[self.nics(rail.pair).0].choice.poller)
     }
 
     /// Before the peer is up: whether verbs works, once that is known. The leader decides, by
@@ -155,13 +121,13 @@ impl RailManager {
     ) -> Option<Result<(), String>> {
         self.plan(now);
         let Some(pairing) = &self.pairing else { return Some(Ok(())) };
-        let held = self.held();
+        let held = self.rails.held();
         if held.is_empty() {
             let is_over = now >= deadline || pairing.is_exhausted();
             return is_over.then(|| Err(self.explain()));
         }
         let settled_at = deadline.min(*self.first_link_at.get_or_insert(now) + SETTLING_TIME);
-        if held.len() < self.rails.len() && now < settled_at {
+        if held.len() < self.rails.by_id.len() && now < settled_at {
             return None;
         }
         let primary = held[turn % held.len()];
@@ -169,17 +135,16 @@ impl RailManager {
         Some(Ok(()))
     }
 
-    /// At the leader, the rails that have passed their probes and are not in use yet.
-    pub fn held(&self) -> Vec<u32> {
-        let is_held = |rail: &Rail| matches!(rail.state, State::Held(_));
-        self.rails.iter().filter(|(_, rail)| is_held(rail)).map(|(&id, _)| id).collect()
+    /// Whether a link has passed its probe and waits to be used.
+    pub fn has_link_ready(&self) -> bool {
+        !self.rails.held().is_empty()
     }
 
     /// The peer's TCP link has gone.
     pub fn take_over(&mut self, channel: &mut Channel, state: &Arc<PeerState>) {
         if let Some(pairing) = &mut self.pairing {
             pairing.has_tcp = false;
-            for (index, rail) in self.held().into_iter().enumerate() {
+            for (index, rail) in self.rails.held().into_iter().enumerate() {
                 self.choose(channel, rail, index == 0);
             }
         }
@@ -198,8 +163,8 @@ impl RailManager {
     /// The peer is up.
     pub fn start(&mut self, channel: &mut Channel, state: &Arc<PeerState>) {
         self.state = Some(state.clone());
-        let mut rails: Vec<u32> = self.rails.keys().copied().collect();
-        rails.sort_by_key(|rail| !self.rails[rail].is_primary);
+        let mut rails: Vec<u32> = self.rails.by_id.keys().copied().collect();
+        rails.sort_by_key(|rail| !self.rails.by_id[rail].is_primary);
         rails.into_iter().for_each(|rail| self.hand_over(channel, rail));
     }
 
@@ -209,8 +174,8 @@ impl RailManager {
             return;
         }
         // One place is kept for a new primary.
-        while self.rails.len() < MAX_RAILS - 1
-            && let usage = self.usage()
+        while self.rails.by_id.len() < MAX_RAILS - 1
+            && let usage = self.rails.usage()
             && let Some(pair) = self.pairing.as_mut().and_then(|all| all.next(now, usage))
         {
             self.attempt(pair);
@@ -218,14 +183,15 @@ impl RailManager {
         if !self.needs_primary() {
             return;
         }
-        let usage = self.usage();
+        let usage = self.rails.usage();
         let working: Vec<Pair> = self
             .rails
+            .by_id
             .values()
             .map(|rail| rail.pair)
             .filter(|&pair| usage(pair).live > 0)
             .collect();
-        if self.rails.len() < MAX_RAILS
+        if self.rails.by_id.len() < MAX_RAILS
             && !working.is_empty()
             && working.iter().all(|&pair| usage(pair).building == 0)
             && self.next_primary_at.is_none_or(|at| at <= now)
@@ -253,7 +219,7 @@ impl RailManager {
         pair: Pair,
         step: impl FnOnce(&OpenNic) -> Result<Built> + Send + 'static,
     ) {
-        self.rails.insert(
+        self.rails.by_id.insert(
             rail,
             Rail { pair, is_primary: false, state: State::WithBuilder, chosen_at: None },
         );
@@ -268,9 +234,9 @@ impl RailManager {
     pub fn built(&mut self, channel: &mut Channel, id: u32, outcome: Result<Built>) {
         // It may be left over from the set-up.
         self.steps = self.steps.saturating_sub(1);
-        let (usage, needs_primary) = (self.usage(), self.needs_primary());
+        let (usage, needs_primary) = (self.rails.usage(), self.needs_primary());
         let is_awaited = |rail: &&mut Rail| matches!(rail.state, State::WithBuilder);
-        let Some(rail) = self.rails.get_mut(&id).filter(is_awaited) else { return };
+        let Some(rail) = self.rails.by_id.get_mut(&id).filter(is_awaited) else { return };
         let pair = rail.pair;
         match (outcome, &mut self.pairing) {
             (Ok(Built::Endpoint(endpoint)), _) => {
@@ -288,7 +254,7 @@ impl RailManager {
                 });
                 rail.state = State::Held(link);
                 if !has_room && !needs_primary {
-                    self.rails.remove(&id);
+                    self.rails.by_id.remove(&id);
                     send(
                         channel,
                         RailMessage::Down {
@@ -311,11 +277,11 @@ impl RailManager {
     }
 
     fn choose(&mut self, channel: &mut Channel, id: u32, is_primary: bool) {
-        let Some(Rail { pair, state: State::Held(link), .. }) = self.rails.remove(&id) else {
+        let Some(Rail { pair, state: State::Held(link), .. }) = self.rails.by_id.remove(&id) else {
             return;
         };
         self.reasons.remove(&pair);
-        self.rails.insert(
+        self.rails.by_id.insert(
             id,
             Rail { pair, is_primary, state: State::Chosen(link), chosen_at: Some(Instant::now()) },
         );
@@ -327,7 +293,9 @@ impl RailManager {
 
     /// Gives a chosen link to its worker, once the peer is up.
     fn hand_over(&mut self, channel: &mut Channel, id: u32) {
-        let (Some(state), Some(rail)) = (&self.state, self.rails.get_mut(&id)) else { return };
+        let (Some(state), Some(rail)) = (&self.state, self.rails.by_id.get_mut(&id)) else {
+            return;
+        };
         let link = match std::mem::replace(&mut rail.state, State::Live) {
             State::Chosen(link) => link,
             other => return rail.state = other,
@@ -347,7 +315,7 @@ impl RailManager {
 
     /// Gives up a rail that no worker has.
     fn abandon(&mut self, channel: &mut Channel, id: u32, reason: String, blame: Blame) {
-        let Some(Rail { pair, state, .. }) = self.rails.remove(&id) else { return };
+        let Some(Rail { pair, state, .. }) = self.rails.by_id.remove(&id) else { return };
         // The peer may be writing through it already.
         drop(state);
         let last = self.reasons.insert(pair, (reason.clone(), blame));
@@ -369,10 +337,11 @@ impl RailManager {
     pub fn receive(&mut self, channel: &mut Channel, message: RailMessage) -> Result<(), Fault> {
         match (message, self.pairing.is_some()) {
             (RailMessage::Offer { rail, card, .. } | RailMessage::Answer { rail, card }, _)
-                if !card.keeps_to(self.shape.0, self.shape.1) && !self.is_with_worker(rail) =>
+                if !card.keeps_to(self.shape.0, self.shape.1)
+                    && !self.rails.is_with_worker(rail) =>
             {
                 let reason = "its queues are not of the sizes that its engine stated".to_owned();
-                match self.rails.contains_key(&rail) {
+                match self.rails.by_id.contains_key(&rail) {
                     true => self.abandon(channel, rail, reason, Blame::Settings),
                     false => {
                         send(channel, RailMessage::Down { rail, reason, blame: Blame::Settings })
@@ -381,8 +350,8 @@ impl RailManager {
             }
             (RailMessage::Offer { rail, pair, card }, false) => {
                 let (own, peer) = self.nics(pair);
-                let is_sound = !self.rails.contains_key(&rail)
-                    && self.rails.len() < MAX_RAILS
+                let is_sound = !self.rails.by_id.contains_key(&rail)
+                    && self.rails.by_id.len() < MAX_RAILS
                     && peer < self.peer_nics.len();
                 if !is_sound || own >= self.control.nics.len() {
                     return Err(Fault::Protocol);
@@ -398,7 +367,7 @@ impl RailManager {
                     Ok(Built::Connected(Box::new(endpoint.connect(&card)?), own_card))
                 });
             }
-            (RailMessage::Answer { rail, card }, true) => match self.rails.remove(&rail) {
+            (RailMessage::Answer { rail, card }, true) => match self.rails.by_id.remove(&rail) {
                 Some(Rail { pair, state: State::Offered(endpoint), .. }) => {
                     let control = self.control.clone();
                     self.build(rail, pair, move |_| {
@@ -409,9 +378,9 @@ impl RailManager {
                 Some(_) => return Err(Fault::Protocol),
                 None => {}
             },
-            (RailMessage::Use { rail, is_primary }, false) => match self.rails.get(&rail) {
+            (RailMessage::Use { rail, is_primary }, false) => match self.rails.by_id.get(&rail) {
                 Some(Rail { state: State::Held(_), .. })
-                    if !is_primary || self.primary().is_none() =>
+                    if !is_primary || self.rails.primary().is_none() =>
                 {
                     self.choose(channel, rail, is_primary);
                 }
@@ -419,7 +388,7 @@ impl RailManager {
                 None => {}
             },
             (RailMessage::Down { rail, reason, blame }, _) => {
-                match (self.is_with_worker(rail), &self.state) {
+                match (self.rails.is_with_worker(rail), &self.state) {
                     (true, Some(state)) => {
                         self.control.workers.rail_drained(state, rail);
                         self.close(rail, [false, true], blame);
@@ -440,14 +409,9 @@ impl RailManager {
         Ok(())
     }
 
-    fn is_with_worker(&self, id: u32) -> bool {
-        let state = self.rails.get(&id).map(|rail| &rail.state);
-        matches!(state, Some(State::Live | State::Closing { .. }))
-    }
-
     /// A worker says that the rail is quiet at this end.
     pub fn down(&mut self, channel: &mut Channel, id: u32, cause: Fault) {
-        let (Some(state), Some(rail)) = (&self.state, self.rails.get(&id)) else { return };
+        let (Some(state), Some(rail)) = (&self.state, self.rails.by_id.get(&id)) else { return };
         tracing::warn!(peer = state.name, link = self.name(rail.pair), %cause, "link down");
         self.control.directory.tell(state.id, PeerChange::LinkDown(self.nics(rail.pair).0, cause));
         let blame = if cause == Fault::ShutOut { Blame::Nothing } else { Blame::Path };
@@ -455,19 +419,12 @@ impl RailManager {
         self.close(id, [true, false], blame);
     }
 
-    /// Notes which ends have become quiet, and forgets the rail when both are.
-    fn close(&mut self, id: u32, [mut here, mut there]: [bool; 2], blame: Blame) {
-        let Some(rail) = self.rails.get_mut(&id) else { return };
-        if let State::Closing { is_quiet_here, is_quiet_there } = rail.state {
-            (here, there) = (here | is_quiet_here, there | is_quiet_there);
-        }
-        rail.state = State::Closing { is_quiet_here: here, is_quiet_there: there };
-        rail.chosen_at.take_if(|_| blame == Blame::Nothing);
-        if here && there {
-            if let (Some(pairing), Some(at)) = (&mut self.pairing, rail.chosen_at) {
-                pairing.lost(rail.pair, at.elapsed(), Instant::now());
-            }
-            self.rails.remove(&id);
+    fn close(&mut self, id: u32, quiet_ends: [bool; 2], blame: Blame) {
+        if let Some(Rail { pair, chosen_at: Some(at), .. }) =
+            self.rails.close(id, quiet_ends, blame)
+            && let Some(pairing) = &mut self.pairing
+        {
+            pairing.lost(pair, at.elapsed(), Instant::now());
         }
     }
 
@@ -480,9 +437,10 @@ impl RailManager {
                 send(channel, RailMessage::PortUp { nic: nic as u8 });
             }
             (NicEvent::PortDown | NicEvent::DeviceFatal, _) => {
-                let on_nic = self.rails.iter().filter(|(_, rail)| self.nics(rail.pair).0 == nic);
+                let on_nic =
+                    self.rails.by_id.iter().filter(|(_, rail)| self.nics(rail.pair).0 == nic);
                 for id in on_nic.map(|(&id, _)| id).collect::<Vec<_>>() {
-                    match (self.is_with_worker(id), &self.state) {
+                    match (self.rails.is_with_worker(id), &self.state) {
                         (true, Some(state)) => {
                             self.control.workers.shut_rail(state, id, Fault::LinkDown);
                             self.close(id, [false; 2], Blame::Path);
