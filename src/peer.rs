@@ -129,9 +129,9 @@ impl Peer {
         if let Some(fault) = self.fault() {
             return Err(Error::new(ErrorKind::PeerLost, "make a grant", fault));
         }
-        let (keys, lendable) = match self.state.transport {
-            Transport::Verbs => memory.keys_from(offset, self.workers.nics.len()),
-            _ => (Vec::new(), memory.lendable),
+        let (keys, exportable) = match self.state.caps.has_rdma() {
+            true => memory.keys_from(offset, self.workers.nics.len()),
+            false => (Vec::new(), memory.exportable),
         };
         let make = || self.state.ledger.grant(memory, offset, len, rights);
         let grant = make().or_else(|_| {
@@ -145,7 +145,7 @@ impl Peer {
             len,
             rights,
             on_gpu: start.place != Place::Host,
-            lendable,
+            exportable,
             region: memory.id,
             offset,
             keys,

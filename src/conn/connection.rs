@@ -320,11 +320,11 @@ impl Connection {
         });
     }
 
-    /// Fails the transfers that wait to borrow the region behind a grant that is dead.
-    pub fn refuse_borrow(&mut self, cx: &mut Context, grant: Id) {
+    /// Fails the transfers that wait to import the region behind a grant that is dead.
+    pub fn refuse_import(&mut self, cx: &mut Context, grant: Id) {
         self.abort_where(cx, Fault::Revoked, |op| {
             let Work::Transfer(transfer) = op.request.work else { return false };
-            (op.progress.method.is_none() || op.progress.awaits_loan)
+            (op.progress.method.is_none() || op.progress.awaits_mapping)
                 && transfer.route.remote.grant == grant
         });
         self.transfers.ask_again(cx);

@@ -35,7 +35,7 @@ const FETCH_INDEX_BYTES: usize = 16 << 10;
 /// The longest index of a stripe that the NIC moves.
 const POST_INDEX_BYTES: usize = 16 << 10;
 
-/// The best path that is not forbidden, or `None` until a [loan] has been settled.
+/// The best path that is not forbidden, or `None` until an [export] has been settled.
 pub(super) fn choose(
     peer: &PeerState,
     settings: &Settings,
@@ -57,7 +57,7 @@ pub(super) fn choose(
     } else if caps.can_map {
         let path = if from_gpu { Path::CudaIpc } else { Path::Mapped };
         let is_wanted = (to_gpu || !from_gpu) && allows(path);
-        let method = if is_wanted { lent_method(peer, &route) } else { Some(None) };
+        let method = if is_wanted { mapped_method(peer, &route) } else { Some(None) };
         let Some(method) = method else { return Ok(None) };
         method.map(|method| (method, path))
     } else if caps.is_loopback {
@@ -91,15 +91,15 @@ pub(super) fn keyed_nics(peer: &PeerState, route: &Route) -> Option<[u64; 2]> {
 
 /// How the owner of the destination copies from the other side's memory, if it can. `None` until
 /// that is known.
-fn lent_method(peer: &PeerState, route: &Route) -> Option<Option<Method>> {
+fn mapped_method(peer: &PeerState, route: &Route) -> Option<Option<Method>> {
     let Route { local, remote, .. } = route;
-    let (is_lendable, answer, method) = match route.direction {
-        // Looked at first, since a new loan closes the old one's window before it is stored.
-        Direction::Write if peer.gpu_loans.mappings.is_stale(local.id, None) => return None,
-        Direction::Write => (local.lendable, peer.lent.get(local.id), Method::Pull),
-        Direction::Read => (remote.lendable, peer.borrowed.get(remote.region), Method::Copy),
+    let (is_exportable, answer, method) = match route.direction {
+        // Looked at first, since a new export closes the old one's window before it is stored.
+        Direction::Write if peer.gpu_imports.mappings.is_stale(local.id, None) => return None,
+        Direction::Write => (local.exportable, peer.exported.get(local.id), Method::Pull),
+        Direction::Read => (remote.exportable, peer.imported.get(remote.region), Method::Copy),
     };
-    if !is_lendable {
+    if !is_exportable {
         return Some(None);
     }
     Some(answer?.rights.contains(Rights::READ).then_some(method))
@@ -121,11 +121,11 @@ pub(super) fn staging(
 }
 
 /// What has the control thread settle whether a source can be mapped, or fetch the peer's keys.
-pub(super) fn loan(peer: &PeerState, route: &Route) -> Notice {
+pub(super) fn export(peer: &PeerState, route: &Route) -> Notice {
     if route.direction == Direction::Write && peer.caps.can_map {
-        return Notice::Lend { peer: peer.id, region: route.local.id };
+        return Notice::Export { peer: peer.id, region: route.local.id };
     }
-    Notice::Borrow { peer: peer.id, region: route.remote.region, grant: route.remote.grant }
+    Notice::Import { peer: peer.id, region: route.remote.region, grant: route.remote.grant }
 }
 
 /// Whether a transfer's success needs a fence behind its stripes.

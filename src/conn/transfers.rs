@@ -133,7 +133,7 @@ impl Transfers {
             };
             progress.unfenced &= !covered;
             progress.stripes += 1;
-            let fence = Stripe { loan: progress.loan, ..Stripe::fence(Some(route)) };
+            let fence = Stripe { export: progress.export, ..Stripe::fence(Some(route)) };
             rails.carry(cx, place, Some(id), fence);
             return Ok(Turn::Taken);
         }
@@ -178,7 +178,7 @@ impl Transfers {
             batch,
             repeat,
             staging,
-            loan: 0,
+            export: 0,
             bytes,
             is_last,
             streaming,
@@ -196,14 +196,14 @@ impl Transfers {
             match paths::choose(&self.peer, &cx.shared.settings, &transfer)? {
                 Some((method, path)) => {
                     (op.progress.method, op.path) = (Some(method), Some(path));
-                    op.progress.awaits_loan = false;
+                    op.progress.awaits_mapping = false;
                     op.progress.needs_fence = paths::needs_fence(&self.peer, method, &transfer);
                     if method == Method::Copy {
                         let region = transfer.route.remote.region;
-                        op.progress.loan = self.peer.gpu_loans.numbers.get(region.index());
+                        op.progress.export = self.peer.gpu_imports.numbers.get(region.index());
                     }
                 }
-                None => self.await_loan(cx, id),
+                None => self.await_mapping(cx, id),
             }
         }
         Ok(cx.ops[id].progress.method)
@@ -214,17 +214,17 @@ impl Transfers {
         paths::forbidden(&self.peer, &cx.shared.settings, &transfer) & Path::Packed.bit() == 0
     }
 
-    fn await_loan(&self, cx: &mut Context, id: OpId) {
-        if !std::mem::replace(&mut cx.ops[id].progress.awaits_loan, true) {
-            cx.notify(paths::loan(&self.peer, &cx.ops[id].transfer().route));
+    fn await_mapping(&self, cx: &mut Context, id: OpId) {
+        if !std::mem::replace(&mut cx.ops[id].progress.awaits_mapping, true) {
+            cx.notify(paths::export(&self.peer, &cx.ops[id].transfer().route));
         }
     }
 
-    /// A loan has been refused. Those that waited for the same region must now ask for themselves.
+    /// An export has been refused. Those that waited for the same region must now ask for themselves.
     pub fn ask_again(&self, cx: &mut Context) {
         let mut next = self.ready.first();
         while let Some(id) = next {
-            cx.ops[id].progress.awaits_loan = false;
+            cx.ops[id].progress.awaits_mapping = false;
             next = cx.ops.next(id);
         }
     }
@@ -243,10 +243,10 @@ impl Transfers {
             return Ok(u64::MAX);
         }
         let Some([near, far]) = paths::keyed_nics(&self.peer, &cx.ops[id].transfer().route) else {
-            self.await_loan(cx, id);
+            self.await_mapping(cx, id);
             return Ok(0);
         };
-        cx.ops[id].progress.awaits_loan = false;
+        cx.ops[id].progress.awaits_mapping = false;
         let keyed = rails.between(near, far);
         // With no other path it gives a rail the time to come up.
         let may_wait =

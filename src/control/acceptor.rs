@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use socket2::{Domain, SockAddr};
 
 use super::handle::ControlHandle;
-use super::socket::{Socket, door_address, open, unless_blocked};
+use super::socket::{Socket, open, unix_address, unless_blocked};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::os::event::EventFd;
 use crate::sys::os::fork::CloseOnFork;
@@ -27,7 +27,7 @@ const REPEAT_AFTER: Duration = Duration::from_secs(1);
 pub(super) struct Acceptor {
     control: Arc<ControlHandle>,
     tcp: CloseOnFork<socket2::Socket>,
-    door: CloseOnFork<socket2::Socket>,
+    unix: CloseOnFork<socket2::Socket>,
     /// Makes room to take a connection and say why it is refused, when descriptors have run out.
     spare: Option<EventFd>,
     pub address: SocketAddr,
@@ -96,7 +96,7 @@ impl Acceptor {
             socket.listen(BACKLOG)?;
             io::Result::Ok(socket)
         };
-        let (door, tcp) = (listen(door_address(gate.door)?)?, listen(address.into())?);
+        let (unix, tcp) = (listen(unix_address(gate.unix)?)?, listen(address.into())?);
         let address = tcp.local_addr()?.as_socket().unwrap_or(address);
         let limit = control.workers.settings.max_pending_handshakes;
         let pending = [(); 2].map(|()| Pending { keys: BTreeSet::new(), limit });
@@ -104,7 +104,7 @@ impl Acceptor {
         Ok(Self {
             control,
             tcp,
-            door,
+            unix,
             spare,
             address,
             pending,
@@ -114,7 +114,7 @@ impl Acceptor {
     }
 
     pub fn fds(&self) -> [BorrowedFd<'_>; 2] {
-        [self.tcp.as_fd(), self.door.as_fd()]
+        [self.tcp.as_fd(), self.unix.as_fd()]
     }
 
     pub fn pending(&mut self, like: &Socket) -> &mut Pending {
@@ -160,7 +160,7 @@ impl Acceptor {
 
     /// The Unix socket comes first, since whoever waits there is in the middle of a handshake.
     fn next(&self) -> io::Result<Option<Socket>> {
-        match take(&self.door)? {
+        match take(&self.unix)? {
             Some(socket) => Ok(Some(Socket::Unix(socket))),
             None => Ok(take(&self.tcp)?.map(Socket::Tcp)),
         }
@@ -178,7 +178,7 @@ impl Drop for Acceptor {
     /// Frees the port even if a child that is about to `exec` holds a copy of the descriptor.
     fn drop(&mut self) {
         let _ = self.tcp.shutdown(Shutdown::Both);
-        let _ = self.door.shutdown(Shutdown::Both);
+        let _ = self.unix.shutdown(Shutdown::Both);
     }
 }
 

@@ -15,13 +15,13 @@ use super::handshake::{Handshake, HandshakeError};
 use super::handshakes::{Handshakes, Origin};
 use super::keys::KeyTables;
 use super::later;
-use super::lending::{Lending, Steps};
 use super::message::{KeyMessage, Message, Profile};
 use super::negotiation::Negotiation;
 use super::peers::Peers;
 use super::promotion::Promotion;
 use super::rails::RailManager;
 use super::setup::{Attached, Homes, Links, SetupContext};
+use super::sharing::{Sharing, Steps};
 use super::socket::{Socket, canonical};
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Fault};
@@ -73,7 +73,7 @@ enum Stage {
     Up {
         state: Arc<PeerState>,
         rails: Option<Box<RailManager>>,
-        lending: Option<Box<Lending>>,
+        sharing: Option<Box<Sharing>>,
         lanes: Option<LaneWatch>,
         promotion: Option<Promotion>,
     },
@@ -186,21 +186,21 @@ impl ControlConn {
         Ok(())
     }
 
-    pub fn lending(&mut self) -> Option<&mut Lending> {
-        let Stage::Up { lending, .. } = &mut self.stage else { return None };
-        lending.as_deref_mut()
+    pub fn sharing(&mut self) -> Option<&mut Sharing> {
+        let Stage::Up { sharing, .. } = &mut self.stage else { return None };
+        sharing.as_deref_mut()
     }
 
     /// Asks the peer for a mapping of its region, or for the rkeys.
     pub fn ask(&mut self, region: Id, grant: Id) {
-        match self.lending() {
-            Some(lending) => lending.ask(region, grant),
+        match self.sharing() {
+            Some(sharing) => sharing.ask(region, grant),
             None => self.channel.send(&Message::Keys(KeyMessage::Ask { region, grant })),
         }
     }
 
     pub fn withdraw(&mut self, region: Id) {
-        self.lending().into_iter().for_each(|lending| lending.withdraw(region));
+        self.sharing().into_iter().for_each(|sharing| sharing.withdraw(region));
         self.keys.withdraw(&mut self.channel, region);
     }
 
@@ -227,7 +227,7 @@ impl ControlConn {
             };
             self.channel.send(&Message::Heartbeat(written));
         }
-        self.lending().into_iter().for_each(|lending| lending.tick(now));
+        self.sharing().into_iter().for_each(|sharing| sharing.tick(now));
         let Stage::Up { rails, .. } = &self.stage else { return true };
         now.saturating_duration_since(self.heard_at) > cx.profile.peer_timeout
             || rails.as_ref().is_some_and(|rails| rails.is_due(now))
@@ -239,9 +239,9 @@ impl ControlConn {
 
     /// Handles a message on the Unix socket, and says whether there was one.
     pub fn receive_on_host(&mut self) -> Result<bool, Fault> {
-        let Some(lending) = self.lending() else { return Ok(false) };
-        match lending.channel.receive()? {
-            Some(Message::Loan(message)) => lending.receive(message).map(|()| true),
+        let Some(sharing) = self.sharing() else { return Ok(false) };
+        match sharing.channel.receive()? {
+            Some(Message::Export(message)) => sharing.receive(message).map(|()| true),
             Some(Message::Attachment(_)) => Ok(true),
             Some(_) => Err(Fault::Protocol),
             None => Ok(false),
@@ -383,8 +383,8 @@ impl ControlConn {
         let state = cx.peers.add(who, Some(self.key), stands_in_for.is_some())?;
         let (control, own) = (|| cx.control.clone(), &cx.profile);
         let unix = std::mem::take(&mut self.attached).unix.filter(|_| state.caps.can_map);
-        let lending = unix.map(|unix| {
-            Box::new(Lending::new(control(), state.clone(), (cx.steps.clone(), self.key), unix))
+        let sharing = unix.map(|unix| {
+            Box::new(Sharing::new(control(), state.clone(), (cx.steps.clone(), self.key), unix))
         });
         rails.iter_mut().for_each(|rails| rails.start(&mut self.channel, &state));
         let added = only.map_or(Ok(()), |link| cx.peers.add_only_link(&state, link));
@@ -392,7 +392,7 @@ impl ControlConn {
             rails = Some(Box::new(RailManager::beside_tcp(control(), self.key, own, peer)));
             Promotion::new(own.instance < peer.instance)
         });
-        self.stage = Stage::Up { state, rails, lending, lanes, promotion };
+        self.stage = Stage::Up { state, rails, sharing, lanes, promotion };
         added?;
         self.announce(cx, self.is_inbound);
         Ok(())
@@ -435,9 +435,9 @@ impl ControlConn {
             End::Duplicate(_) => (Fault::PeerClosed, Err(lost(Fault::PeerClosed))),
         };
         match self.stage {
-            Stage::Up { state, lending, .. } => {
-                lending.iter().for_each(|lending| cx.epoll.remove(&*lending.channel.socket));
-                cx.peers.lose(&state, cause, lending);
+            Stage::Up { state, sharing, .. } => {
+                sharing.iter().for_each(|sharing| cx.epoll.remove(&*sharing.channel.socket));
+                cx.peers.lose(&state, cause, sharing);
             }
             Stage::Negotiating(id, _) => cx.peers.return_id(id),
             Stage::Unadmitted => {}

@@ -18,14 +18,14 @@ pub(super) struct Handshake {
 }
 
 enum Role {
-    Dial { machine: Dialler, purpose: Purpose, door: Option<Line> },
+    Dial { machine: Dialler, purpose: Purpose, unix: Option<Line> },
     Listen(Listener),
 }
 
 pub(super) enum Progress {
     Waiting,
-    /// It waits at the listener's door, which the caller now has to watch too.
-    Knocked,
+    /// It waits at the listener's Unix socket, which the caller now has to watch too.
+    AwaitsVoucher,
     Done(Purpose, Keys),
     /// The socket came only for a voucher, and has it.
     Served,
@@ -36,7 +36,7 @@ pub(super) enum Progress {
 pub(super) enum HandshakeError {
     Protocol(Failure),
     Socket(io::Error),
-    /// The listener's door cannot be reached, so it is on another host or network namespace.
+    /// The listener's Unix socket cannot be reached, so it is on another host or network namespace.
     NotLocal,
     TimedOut,
 }
@@ -56,7 +56,7 @@ impl From<io::Error> for HandshakeError {
 impl Handshake {
     pub fn dial(socket: Socket, trust: Trust, purpose: Purpose, deadline: Instant) -> Result<Self> {
         let (machine, hello) = Dialler::new(trust, purpose, random_bytes()?, socket.addresses());
-        let role = Role::Dial { machine, purpose, door: None };
+        let role = Role::Dial { machine, purpose, unix: None };
         Ok(Self { line: Line::new(socket, hello.encode()), role, deadline })
     }
 
@@ -69,9 +69,9 @@ impl Handshake {
         &self.line.socket
     }
 
-    pub fn door(&self) -> Option<&Socket> {
-        let Role::Dial { door, .. } = &self.role else { return None };
-        door.as_ref().map(|line| &line.socket)
+    pub fn unix(&self) -> Option<&Socket> {
+        let Role::Dial { unix, .. } = &self.role else { return None };
+        unix.as_ref().map(|line| &line.socket)
     }
 
     /// No byte beyond the handshake has been read from it.
@@ -87,7 +87,7 @@ impl Handshake {
     ) -> Result<Progress, HandshakeError> {
         let line = &mut self.line;
         match &mut self.role {
-            Role::Dial { machine, purpose, door } => dial(line, machine, *purpose, door),
+            Role::Dial { machine, purpose, unix } => dial(line, machine, *purpose, unix),
             Role::Listen(machine) => listen(line, machine, gate, attach_key).inspect_err(|why| {
                 if let HandshakeError::Protocol(failure) = why {
                     let _ = line.send(&failure.reply());
@@ -101,22 +101,22 @@ fn dial(
     line: &mut Line,
     machine: &mut Dialler,
     purpose: Purpose,
-    door: &mut Option<Line>,
+    unix: &mut Option<Line>,
 ) -> Result<Progress, HandshakeError> {
-    while let Some(frame) = door.as_mut().unwrap_or(line).next()? {
-        match machine.receive(&frame, door.take().is_some())? {
+    while let Some(frame) = unix.as_mut().unwrap_or(line).next()? {
+        match machine.receive(&frame, unix.take().is_some())? {
             DialStep::Send(frame) => line.send(&frame)?,
             DialStep::Done(keys) => return Ok(Progress::Done(purpose, keys)),
-            DialStep::Knock(name, knock) => {
-                let socket = Socket::to_door(name).map_err(|error| match error.kind() {
+            DialStep::AskVoucher(name, request) => {
+                let socket = Socket::to_unix(name).map_err(|error| match error.kind() {
                     io::ErrorKind::ConnectionRefused => HandshakeError::NotLocal,
                     _ => error.into(),
                 })?;
                 if !socket.is_same_user() {
                     return Err(Failure::Refused(Refusal::OtherUser).into());
                 }
-                unless_hung_up(door.insert(Line::new(socket, Vec::new())).send(&knock))?;
-                return Ok(Progress::Knocked);
+                unless_hung_up(unix.insert(Line::new(socket, Vec::new())).send(&request))?;
+                return Ok(Progress::AwaitsVoucher);
             }
         }
     }
@@ -130,7 +130,7 @@ fn listen(
     attach_key: impl Fn(&SessionId) -> Option<Key>,
 ) -> Result<Progress, HandshakeError> {
     while let Some(frame) = line.next()? {
-        if let Frame::Knock { ticket } = frame {
+        if let Frame::AskVoucher { ticket } = frame {
             if !line.socket.is_same_user() {
                 return Err(Failure::Refused(Refusal::OtherUser).into());
             }

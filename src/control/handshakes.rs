@@ -101,8 +101,8 @@ impl Handshakes {
     ) -> Option<Outcome> {
         let (handshake, _) = self.all.get_mut(&key)?;
         let progress = handshake.advance(&self.gate, |id| Some(expecting(id)?.1));
-        let watched = match (&progress, handshake.door()) {
-            (Ok(Progress::Knocked), Some(door)) => self.epoll.add(door, key, false),
+        let watched = match (&progress, handshake.unix()) {
+            (Ok(Progress::AwaitsVoucher), Some(unix)) => self.epoll.add(unix, key, false),
             _ => Ok(()),
         };
         let deadline = handshake.deadline;

@@ -1,4 +1,4 @@
-//! Mapping a region that a peer on this host lends. It runs on threads that may block.
+//! Mapping a region that a peer on this host exports. It runs on threads that may block.
 
 #![allow(unsafe_code)]
 
@@ -21,8 +21,8 @@ use crate::sys::os::memory::Mapping;
 
 type Kept = Arc<dyn Any + Send + Sync>;
 
-/// A lender's table of recalls, which is pinned once a GPU reads from that lender.
-pub(super) struct Lender {
+/// An exporter's table of recalls, which is pinned once a GPU reads from that exporter.
+pub(super) struct Exporter {
     pub recalls: Arc<PeerRecalls>,
     pub pinned: Mutex<Option<PinnedHost>>,
 }
@@ -30,7 +30,7 @@ pub(super) struct Lender {
 /// A peer's region in this process. Dropping it may block.
 pub(super) struct Import {
     source: Source,
-    lender: Arc<Lender>,
+    exporter: Arc<Exporter>,
     /// Dropped once a GPU's mapping has really gone, which may be later than this is.
     afterwards: Kept,
     /// What keeps the windows valid.
@@ -53,7 +53,7 @@ fn decode<T: DeserializeOwned>(attached: &[u8]) -> Result<T> {
 }
 
 /// A GPU that the engine already uses, if it has one: another would cost a CUDA context. It need
-/// not see the lender's, as CUDA gives peer access to GPUs that `CUDA_VISIBLE_DEVICES` hides.
+/// not see the exporter's, as CUDA gives peer access to GPUs that `CUDA_VISIBLE_DEVICES` hides.
 fn nearest_gpu(control: &ControlHandle, uuid: Uuid) -> Result<Arc<Device>> {
     let mut devices = control.gpus().into_iter().map(Device::open).collect::<Result<Vec<_>>>()?;
     devices.sort_by_key(|device| device.uuid() != uuid);
@@ -61,11 +61,11 @@ fn nearest_gpu(control: &ControlHandle, uuid: Uuid) -> Result<Arc<Device>> {
 }
 
 impl Import {
-    fn new(source: Source, (lender, afterwards): (Arc<Lender>, Kept)) -> Self {
-        Self { source, lender, afterwards, opened: Mutex::default() }
+    fn new(source: Source, (exporter, afterwards): (Arc<Exporter>, Kept)) -> Self {
+        Self { source, exporter, afterwards, opened: Mutex::default() }
     }
 
-    pub fn of_memfd(fd: OwnedFd, len: u64, with: (Arc<Lender>, Kept)) -> Result<(Self, Window)> {
+    pub fn of_memfd(fd: OwnedFd, len: u64, with: (Arc<Exporter>, Kept)) -> Result<(Self, Window)> {
         let mapping = Mapping::peer(fd, len as usize)?;
         mapping.populate()?;
         let window = host_window(&mapping);
@@ -75,7 +75,7 @@ impl Import {
     pub fn by_ipc(
         control: &ControlHandle,
         attached: &[u8],
-        with: (Arc<Lender>, Kept),
+        with: (Arc<Exporter>, Kept),
     ) -> Result<(Self, Window)> {
         // Counted first, so that no more are made than a region has.
         let (count, _) = postcard::take_from_bytes::<usize>(attached).map_err(|_| malformed())?;
@@ -91,7 +91,7 @@ impl Import {
         control: &ControlHandle,
         attached: &[u8],
         mut next_fd: impl FnMut(usize) -> Result<OwnedFd>,
-        with: (Arc<Lender>, Kept),
+        with: (Arc<Exporter>, Kept),
     ) -> Result<(Self, Window)> {
         let export: VmmExport = decode(attached)?;
         let (device, count) = (nearest_gpu(control, export.uuid)?, export.mapping_lens.len());
@@ -102,8 +102,8 @@ impl Import {
 
     /// Lets a GPU read it. The window is valid while this lives.
     pub fn window_on(&self, control: &ControlHandle, device: &Device) -> Result<Window> {
-        if let pinned @ None = &mut *lock(&self.lender.pinned) {
-            *pinned = Some(device.pin_recalls(&self.lender.recalls)?);
+        if let pinned @ None = &mut *lock(&self.exporter.pinned) {
+            *pinned = Some(device.pin_recalls(&self.exporter.recalls)?);
         }
         control.use_gpu(device)?;
         let ranges = match &self.source {

@@ -61,7 +61,7 @@ impl KeyTables {
                 }
                 _ => channel.send(&Message::Keys(KeyMessage::Deny { grant })),
             },
-            KeyMessage::Deny { grant } => workers.refuse_borrow(state, grant),
+            KeyMessage::Deny { grant } => workers.refuse_import(state, grant),
             KeyMessage::Table { region, segments, nics } => {
                 let (segments, keys) =
                     read_table(&channel.take_attachment(), segments).ok_or(Fault::Protocol)?;
@@ -82,7 +82,7 @@ impl KeyTables {
             KeyMessage::Renewed => {
                 state.keys.note_renewal();
                 // A transfer that has asked may have been answered just before this.
-                workers.refuse_borrow(state, Id::NONE);
+                workers.refuse_import(state, Id::NONE);
             }
         }
         Ok(())

@@ -11,8 +11,8 @@ use crate::memory::id::Id;
 use crate::memory::keys::MAX_NICS;
 use crate::shared::MAX_RAILS;
 use crate::shared::Terms;
-use crate::transport::verbs::{self, Card};
-use crate::wire::handshake::{Door, SessionId};
+use crate::transport::verbs::{self, EndpointAddress};
+use crate::wire::handshake::{SessionId, UnixName};
 
 /// Names one run of an engine. Of two engines, the one with the lower instance *leads*.
 pub(crate) type Instance = [u8; 16];
@@ -50,7 +50,7 @@ pub(super) enum Message {
     /// First on the Unix socket, with the descriptors of this side's half of the link.
     Segment,
     /// All that follows it there.
-    Loan(LoanMessage),
+    Export(SharingMessage),
     Keys(KeyMessage),
     /// More of what is attached to the next other message, which is too long for one.
     Attachment(Vec<u8>),
@@ -61,7 +61,7 @@ pub(super) enum Message {
 pub(super) struct Profile {
     pub instance: Instance,
     pub host: [u8; 16],
-    pub door: Door,
+    pub unix: UnixName,
     pub transports: Vec<Transport>,
     pub nics: Vec<NicInfo>,
     /// Why `nics` is empty, if it is.
@@ -91,9 +91,9 @@ pub(super) struct Pair {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum RailMessage {
     /// From the leader.
-    Offer { rail: u32, pair: Pair, card: Card },
+    Offer { rail: u32, pair: Pair, address: EndpointAddress },
     /// From the follower, whose end is connected.
-    Answer { rail: u32, card: Card },
+    Answer { rail: u32, address: EndpointAddress },
     /// From the leader, whose probe has passed.
     Use { rail: u32, is_primary: bool },
     /// The sender's end is quiet for good.
@@ -115,7 +115,7 @@ pub(super) enum Blame {
 
 /// Regions and grants are named by their owner's ids.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum LoanMessage {
+pub(super) enum SharingMessage {
     /// Each side's first, with the descriptor of its table of recalls.
     Recalls,
     Ask {
@@ -126,13 +126,13 @@ pub(super) enum LoanMessage {
     Deny {
         grant: Id,
     },
-    /// The numbers of one side's loans rise from 1.
-    Lend {
+    /// The numbers of one side's exports rise from 1.
+    Export {
         region: Id,
         number: u64,
-        loan: Loan,
+        export: Export,
     },
-    /// For the descriptors of the next mappings of a [`Loan::Vmm`]. Answers come in order.
+    /// For the descriptors of the next mappings of a [`Export::Vmm`]. Answers come in order.
     AskFds {
         region: Id,
         first: usize,
@@ -146,7 +146,7 @@ pub(super) enum LoanMessage {
         number: u64,
         is_mapped: bool,
     },
-    /// In place of an answer: the region is not mapped now, and may be if it is lent again.
+    /// In place of an answer: the region is not mapped now, and may be if it is exported again.
     Later {
         region: Id,
         number: u64,
@@ -161,7 +161,7 @@ pub(super) enum LoanMessage {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Loan {
+pub(super) enum Export {
     /// It comes with its descriptor.
     Memfd {
         len: u64,

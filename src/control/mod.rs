@@ -1,4 +1,4 @@
-//! The control plane: handshakes, liveness, links, lending and NIC events.
+//! The control plane: handshakes, liveness, links, sharing and NIC events.
 //!
 //! One sleeping, unpinned thread owns every socket and never blocks on one. Callers reach it
 //! through the [`ControlHandle`], and workers through their notices. What may block for seconds, such as
@@ -15,7 +15,6 @@ mod handshake;
 mod handshakes;
 mod import;
 mod keys;
-mod lending;
 mod mailbox;
 mod message;
 mod negotiation;
@@ -28,6 +27,7 @@ mod rail_table;
 mod rails;
 mod registry;
 mod setup;
+mod sharing;
 mod socket;
 mod staging;
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
@@ -42,7 +42,7 @@ use std::time::{Duration, Instant};
 pub(crate) use directory::PeerChange;
 pub(crate) use handle::ControlHandle;
 pub(crate) use nic::{OpenNic, Opener};
-pub(crate) use registry::{Hold, Lendable};
+pub(crate) use registry::{Exportable, Hold};
 pub(crate) use setup::Homes;
 pub(crate) use thread::ControlThread;
 

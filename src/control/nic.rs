@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sync::lock;
 use crate::sys::verbs::provider::Device;
 use crate::topology::{NicChoice, allowed_cores};
-use crate::transport::verbs::{Card, Endpoint, VerbsLink, VerbsNic};
+use crate::transport::verbs::{Endpoint, EndpointAddress, VerbsLink, VerbsNic};
 
 /// How many links of one NIC are built at a time. An unreachable peer takes a worker for seconds.
 const BUILDERS: usize = 16;
@@ -20,7 +20,7 @@ pub(crate) type Opener = Arc<dyn Fn(&str) -> Result<Arc<dyn Device>> + Send + Sy
 /// What a builder hands back.
 pub(super) enum Built {
     Endpoint(Box<Endpoint>),
-    Connected(Box<VerbsLink>, Card),
+    Connected(Box<VerbsLink>, EndpointAddress),
     Probed(Box<VerbsLink>),
 }
 

@@ -61,10 +61,10 @@ impl Pairing {
                 (0..theirs.len() as u8).map(move |follower| Pair { leader, follower })
             })
             .collect();
-        let cards = |pair: &Pair| (&ours[pair.leader as usize], &theirs[pair.follower as usize]);
-        pairs.retain(|pair| cards(pair).0.group == cards(pair).1.group);
+        let nics_of = |pair: &Pair| (&ours[pair.leader as usize], &theirs[pair.follower as usize]);
+        pairs.retain(|pair| nics_of(pair).0.group == nics_of(pair).1.group);
         pairs.sort_by_key(|pair| {
-            let (ours, theirs) = cards(pair);
+            let (ours, theirs) = nics_of(pair);
             (!share_subnet(ours, theirs), pair.leader.abs_diff(pair.follower))
         });
         let candidate = |pair| Candidate {
@@ -195,7 +195,7 @@ fn are_rivals(a: Pair, b: Pair) -> bool {
 
 /// A guess, since a GID comes with no prefix length. It only orders the probes.
 fn share_subnet(ours: &NicInfo, theirs: &NicInfo) -> bool {
-    match [ours, theirs].map(|card| card.gid.map(|gid| gid.to_canonical())) {
+    match [ours, theirs].map(|nic| nic.gid.map(|gid| gid.to_canonical())) {
         [Some(IpAddr::V4(a)), Some(IpAddr::V4(b))] => a.to_bits() >> 8 == b.to_bits() >> 8,
         [Some(IpAddr::V6(a)), Some(IpAddr::V6(b))] => a.to_bits() >> 64 == b.to_bits() >> 64,
         _ => false,
@@ -211,12 +211,12 @@ mod tests {
 
     /// A NIC for each subnet, in that group if its number is 100 or more.
     fn nics(subnets: &[u8]) -> Vec<NicInfo> {
-        let card = |&subnet: &u8| NicInfo {
+        let nic = |&subnet: &u8| NicInfo {
             name: String::new(),
             group: (subnet >= 100).then(|| subnet.to_string()),
             gid: Some(Ipv4Addr::new(10, 0, subnet, 1).to_ipv6_mapped()),
         };
-        subnets.iter().map(card).collect()
+        subnets.iter().map(nic).collect()
     }
 
     /// Tries pairs in rounds until none is due, and returns the live links and the count of tries.

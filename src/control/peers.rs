@@ -7,8 +7,8 @@ use std::time::Instant;
 use super::handle::{ControlHandle, Refused};
 use super::handshake::random_bytes;
 use super::later;
-use super::lending::Lending;
 use super::message::Profile;
+use super::sharing::Sharing;
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::memory::id::{Id, Ids};
@@ -33,7 +33,7 @@ struct Entry {
     /// The key of its control connection, until it is lost. The engine itself has none.
     conn: Option<u64>,
     /// From its loss until it is quiet.
-    lending: Option<Box<Lending>>,
+    sharing: Option<Box<Sharing>>,
     /// After its loss: when the messages that it left are discarded.
     forget_at: Option<Instant>,
 }
@@ -89,7 +89,7 @@ impl Peers {
         workers.add_peer(&state)?;
         tracing::info!(peer = state.name, transport = %state.current_transport(), "peer up");
         self.control.directory.add(&state);
-        let entry = Entry { state: state.clone(), conn, lending: None, forget_at: None };
+        let entry = Entry { state: state.clone(), conn, sharing: None, forget_at: None };
         self.all.insert(state.id, entry);
         Ok(state)
     }
@@ -122,7 +122,7 @@ impl Peers {
         Ok(state)
     }
 
-    pub fn lose(&mut self, state: &PeerState, cause: Fault, lending: Option<Box<Lending>>) {
+    pub fn lose(&mut self, state: &PeerState, cause: Fault, sharing: Option<Box<Sharing>>) {
         let workers = &self.control.workers;
         // A peer hangs up as soon as a stopping worker shuts its link, which is no cause.
         workers.lose_peer(state, self.pollers.stop_cause().unwrap_or(cause));
@@ -136,7 +136,7 @@ impl Peers {
         self.control.directory.lose(state.id, cause);
         if let Some(entry) = self.all.get_mut(&state.id) {
             let forget_at = Some(later(Instant::now(), workers.settings.peer_timeout));
-            (entry.conn, entry.lending, entry.forget_at) = (None, lending, forget_at);
+            (entry.conn, entry.sharing, entry.forget_at) = (None, sharing, forget_at);
         }
     }
 
@@ -154,7 +154,7 @@ impl Peers {
         if let Some(entry) = self.all.get_mut(&peer) {
             entry.state.ledger.close();
             entry.state.attend();
-            entry.lending = None;
+            entry.sharing = None;
         }
     }
 
@@ -184,7 +184,7 @@ impl Peers {
                 entry.state.ledger.close();
             }
             // An inline engine's worker may still be at work.
-            entry.lending.into_iter().for_each(|lending| lending.end_behind_barrier());
+            entry.sharing.into_iter().for_each(|sharing| sharing.end_behind_barrier());
         }
     }
 }

@@ -240,11 +240,11 @@ impl RailManager {
         let pair = rail.pair;
         match (outcome, &mut self.pairing) {
             (Ok(Built::Endpoint(endpoint)), _) => {
-                send(channel, RailMessage::Offer { rail: id, pair, card: endpoint.card() });
+                send(channel, RailMessage::Offer { rail: id, pair, address: endpoint.address() });
                 rail.state = State::Offered(endpoint);
             }
-            (Ok(Built::Connected(link, card)), _) => {
-                send(channel, RailMessage::Answer { rail: id, card });
+            (Ok(Built::Connected(link, address)), _) => {
+                send(channel, RailMessage::Answer { rail: id, address });
                 rail.state = State::Held(link);
             }
             (Ok(Built::Probed(link)), pairing) => {
@@ -336,9 +336,11 @@ impl RailManager {
 
     pub fn receive(&mut self, channel: &mut Channel, message: RailMessage) -> Result<(), Fault> {
         match (message, self.pairing.is_some()) {
-            (RailMessage::Offer { rail, card, .. } | RailMessage::Answer { rail, card }, _)
-                if !card.keeps_to(self.shape.0, self.shape.1)
-                    && !self.rails.is_with_worker(rail) =>
+            (
+                RailMessage::Offer { rail, address, .. } | RailMessage::Answer { rail, address },
+                _,
+            ) if !address.keeps_to(self.shape.0, self.shape.1)
+                && !self.rails.is_with_worker(rail) =>
             {
                 let reason = "its queues are not of the sizes that its engine stated".to_owned();
                 match self.rails.by_id.contains_key(&rail) {
@@ -348,7 +350,7 @@ impl RailManager {
                     }
                 }
             }
-            (RailMessage::Offer { rail, pair, card }, false) => {
+            (RailMessage::Offer { rail, pair, address }, false) => {
                 let (own, peer) = self.nics(pair);
                 let is_sound = !self.rails.by_id.contains_key(&rail)
                     && self.rails.by_id.len() < MAX_RAILS
@@ -363,15 +365,15 @@ impl RailManager {
                 }
                 self.build(rail, pair, move |nic| {
                     let endpoint = nic.endpoint()?;
-                    let own_card = endpoint.card();
-                    Ok(Built::Connected(Box::new(endpoint.connect(&card)?), own_card))
+                    let own_address = endpoint.address();
+                    Ok(Built::Connected(Box::new(endpoint.connect(&address)?), own_address))
                 });
             }
-            (RailMessage::Answer { rail, card }, true) => match self.rails.by_id.remove(&rail) {
+            (RailMessage::Answer { rail, address }, true) => match self.rails.by_id.remove(&rail) {
                 Some(Rail { pair, state: State::Offered(endpoint), .. }) => {
                     let control = self.control.clone();
                     self.build(rail, pair, move |_| {
-                        let mut link = Box::new(endpoint.connect(&card)?);
+                        let mut link = Box::new(endpoint.connect(&address)?);
                         probe(&control, &mut link).map(|()| Built::Probed(link))
                     });
                 }

@@ -21,18 +21,18 @@ pub(crate) struct Registry {
 
 struct Tables {
     ids: Ids,
-    lendable: HashMap<Id, Lendable>,
+    exportable: HashMap<Id, Exportable>,
     /// Those that a reopened NIC must be shown again.
     registered: HashMap<Id, Weak<Memory>>,
 }
 
 /// What a peer on this host needs in order to map a region.
 #[derive(Clone)]
-pub(crate) enum Lendable {
+pub(crate) enum Exportable {
     Memfd(Arc<OwnedFd>, u64),
     /// An export for each segment, and what keeps their allocations alive.
     Ipc(Arc<[IpcExport]>, Hold),
-    /// Segments from `cuMemMap`, whose mappings are looked up for each loan.
+    /// Segments from `cuMemMap`, whose mappings are looked up for each export.
     Vmm(Arc<Device>, Arc<[(u64, u64)]>, Hold),
 }
 
@@ -41,16 +41,16 @@ pub(crate) type Hold = Arc<dyn Any + Send + Sync>;
 
 impl Registry {
     pub(super) fn new(max_regions: usize, has_nics: bool) -> Self {
-        let (lendable, registered, reopening) = Default::default();
-        let tables = Mutex::new(Tables { ids: Ids::new(max_regions), lendable, registered });
+        let (exportable, registered, reopening) = Default::default();
+        let tables = Mutex::new(Tables { ids: Ids::new(max_regions), exportable, registered });
         Self { tables, has_nics, reopening }
     }
 
     /// Gives a new memory its id, unless there are `max_regions` already.
-    pub fn add(&self, lendable: Option<Lendable>) -> Option<Id> {
+    pub fn add(&self, exportable: Option<Exportable>) -> Option<Id> {
         let mut tables = lock(&self.tables);
         let id = tables.ids.take()?;
-        tables.lendable.extend(lendable.map(|lendable| (id, lendable)));
+        tables.exportable.extend(exportable.map(|exportable| (id, exportable)));
         Some(id)
     }
 
@@ -79,13 +79,13 @@ impl Registry {
     pub(super) fn remove(&self, id: Id) -> bool {
         let mut tables = lock(&self.tables);
         tables.ids.give(id);
-        let lendable = tables.lendable.remove(&id);
+        let exportable = tables.exportable.remove(&id);
         let was_registered = tables.registered.remove(&id).is_some();
         drop(tables);
-        lendable.is_some() || was_registered
+        exportable.is_some() || was_registered
     }
 
-    pub(super) fn lendable(&self, id: Id) -> Option<Lendable> {
-        lock(&self.tables).lendable.get(&id).cloned()
+    pub(super) fn exportable(&self, id: Id) -> Option<Exportable> {
+        lock(&self.tables).exportable.get(&id).cloned()
     }
 }

@@ -11,7 +11,7 @@ use socket2::{Domain, SockAddr, SockRef, Type};
 
 use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::{socket, unix};
-use crate::wire::handshake::Door;
+use crate::wire::handshake::UnixName;
 
 pub(super) enum Socket {
     Tcp(CloseOnFork<TcpStream>),
@@ -28,9 +28,9 @@ impl Socket {
         Ok(Self::Tcp(socket))
     }
 
-    pub fn to_door(door: Door) -> io::Result<Self> {
+    pub fn to_unix(unix: UnixName) -> io::Result<Self> {
         let socket = open(Domain::UNIX)?;
-        SockRef::from(&socket).connect(&door_address(door)?)?;
+        SockRef::from(&socket).connect(&unix_address(unix)?)?;
         Ok(Self::Unix(socket))
     }
 
@@ -114,8 +114,8 @@ pub(super) fn connect_tcp(to: SocketAddr, timeout: Duration) -> io::Result<Close
 }
 
 /// A name in the abstract namespace, which needs no file and goes with its process.
-pub(super) fn door_address(door: Door) -> io::Result<SockAddr> {
-    SockAddr::unix(format!("\0spinlane/door/{:032x}", u128::from_be_bytes(door)))
+pub(super) fn unix_address(unix: UnixName) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0spinlane/{:032x}", u128::from_be_bytes(unix)))
 }
 
 /// An IPv4 address as such, even if a socket of both families shows it as IPv6.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::handle::ControlHandle;
-use super::registry::Lendable;
+use super::registry::Exportable;
 use crate::config::Transport;
 use crate::error::Result;
 use crate::gpu::Device;
@@ -35,11 +35,11 @@ fn allocate(control: &ControlHandle, gpu: u32) -> Result<Staging> {
     }
     if settings.transports.contains(&Transport::Shm) {
         let export = device.export_ipc(staging.device, staging.len).ok();
-        let lendables = [
-            Some(Lendable::Memfd(Arc::new(memory.memfd), staging.len)),
-            export.map(|export| Lendable::Ipc(Arc::new([export]), memory.allocation)),
+        let exportables = [
+            Some(Exportable::Memfd(Arc::new(memory.memfd), staging.len)),
+            export.map(|export| Exportable::Ipc(Arc::new([export]), memory.allocation)),
         ];
-        staging.regions = lendables.map(|lendable| control.registry.add(Some(lendable?)));
+        staging.regions = exportables.map(|exportable| control.registry.add(Some(exportable?)));
     }
     Ok(staging)
 }

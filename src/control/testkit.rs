@@ -6,14 +6,14 @@ use super::message::{Message, NicInfo, Pair, Profile, RailMessage};
 use super::pairing::Pairing;
 use crate::config::{Settings, Transport};
 use crate::shared::Terms;
-use crate::transport::verbs::Card;
+use crate::transport::verbs::EndpointAddress;
 use crate::wire::control::Seal;
 
 pub(super) fn profile() -> Profile {
     Profile {
         instance: [1; 16],
         host: [2; 16],
-        door: [3; 16],
+        unix: [3; 16],
         transports: vec![Transport::Shm, Transport::Verbs],
         nics: vec![NicInfo {
             name: "mlx5_0".into(),
@@ -30,14 +30,14 @@ pub(super) fn profile() -> Profile {
 }
 
 /// The bodies of the messages that have most in them.
-pub(crate) fn bodies(card: Card) -> [Vec<u8>; 2] {
-    let offer = RailMessage::Offer { rail: 1, pair: Pair { leader: 0, follower: 0 }, card };
+pub(crate) fn bodies(address: EndpointAddress) -> [Vec<u8>; 2] {
+    let offer = RailMessage::Offer { rail: 1, pair: Pair { leader: 0, follower: 0 }, address };
     [Message::Profile(Box::new(profile())), Message::Rail(offer)]
         .map(|message| postcard::to_stdvec(&message).unwrap())
 }
 
-/// Reads the body of a frame whose MAC was right, and returns the card in it, if there is one.
-pub(crate) fn read_body(body: &[u8]) -> Option<Card> {
+/// Reads the body of a frame whose MAC was right, and returns the address in it, if there is one.
+pub(crate) fn read_body(body: &[u8]) -> Option<EndpointAddress> {
     let message: Message = postcard::from_bytes(body).ok()?;
     let frame = Seal::new(&[0; 32]).close(&message);
     let (again, len) = Seal::new(&[0; 32]).open::<Message>(&frame).unwrap().unwrap();
@@ -49,8 +49,8 @@ pub(crate) fn read_body(body: &[u8]) -> Option<Card> {
             Pairing::new(&own.nics, &peer.nics, 1);
             None
         }
-        Message::Rail(RailMessage::Offer { card, .. } | RailMessage::Answer { card, .. }) => {
-            Some(card)
+        Message::Rail(RailMessage::Offer { address, .. } | RailMessage::Answer { address, .. }) => {
+            Some(address)
         }
         _ => None,
     }

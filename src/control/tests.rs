@@ -1,11 +1,11 @@
-//! Channels and loans, with the test at the other end of the socket.
+//! Channels and exports, with the test at the other end of the socket.
 
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
 use super::channel::Channel;
-use super::lending::{Lending, Steps};
-use super::message::{LoanMessage, Message};
+use super::message::{Message, SharingMessage};
+use super::sharing::{Sharing, Steps};
 use super::socket::Socket;
 use super::*;
 use crate::config::{Settings, Transport};
@@ -80,8 +80,8 @@ fn a_peer_that_stops_reading_blocks_nobody_and_in_the_end_counts_as_silent() {
     assert_eq!((0..1000).find_map(has_failed), Some(Fault::PeerSilent));
 }
 
-/// A GPU region that was lent and then dropped here, its owner, and the borrower's end.
-fn withdrawn_loan() -> (Arc<ControlHandle>, Lending, Id, Weak<()>, Channel) {
+/// A GPU region that was exported and then dropped here, its owner, and the importer's end.
+fn withdrawn_export() -> (Arc<ControlHandle>, Sharing, Id, Weak<()>, Channel) {
     let (workers, _) = Workers::new(Settings::default(), 0, &[false]).unwrap();
     let who = Introduction {
         id: Id(1 << 20),
@@ -95,30 +95,30 @@ fn withdrawn_loan() -> (Arc<ControlHandle>, Lending, Id, Weak<()>, Channel) {
     let (state, [near, far]) = (Arc::new(PeerState::new(&workers.shared, who)), channels());
     let (control, owner) = (ControlHandle::new(workers, Vec::new()).unwrap(), Arc::new(()));
     let (export, watched) = (postcard::from_bytes(&[0; 256]).unwrap(), Arc::downgrade(&owner));
-    let region = control.registry.add(Some(Lendable::Ipc(Arc::new([export]), owner))).unwrap();
+    let region = control.registry.add(Some(Exportable::Ipc(Arc::new([export]), owner))).unwrap();
     let steps = Arc::new(Steps::new(control.commands.alarm.clone()));
-    let mut lending = Lending::new(control.clone(), state, (steps, 0), near);
-    lending.lend(region);
-    lending.receive(LoanMessage::Answer { region, number: 1, is_mapped: true }).unwrap();
+    let mut sharing = Sharing::new(control.clone(), state, (steps, 0), near);
+    sharing.export(region);
+    sharing.receive(SharingMessage::Answer { region, number: 1, is_mapped: true }).unwrap();
     control.withdraw(region);
-    lending.withdraw(region);
-    (control, lending, region, watched, far)
+    sharing.withdraw(region);
+    (control, sharing, region, watched, far)
 }
 
 #[test]
-fn lent_gpu_memory_lives_until_it_is_returned() {
-    let (control, mut lending, region, owner, _far) = withdrawn_loan();
+fn exported_gpu_memory_lives_until_it_is_returned() {
+    let (control, mut sharing, region, owner, _far) = withdrawn_export();
     control.wait_for_jobs(LONG);
     assert_eq!(owner.strong_count(), 1);
-    lending.receive(LoanMessage::Returned { region }).unwrap();
+    sharing.receive(SharingMessage::Returned { region }).unwrap();
     control.wait_for_jobs(LONG);
     assert_eq!(owner.strong_count(), 0);
 }
 
 #[test]
-fn lent_gpu_memory_outlives_a_lost_peer_until_its_socket_ends() {
-    let (control, lending, _, owner, mut far) = withdrawn_loan();
-    drop(lending);
+fn exported_gpu_memory_outlives_a_lost_peer_until_its_socket_ends() {
+    let (control, sharing, _, owner, mut far) = withdrawn_export();
+    drop(sharing);
     let end = std::iter::repeat_with(|| far.receive().err()).flatten().next();
     control.wait_for_jobs(LONG);
     assert_eq!((end, owner.strong_count()), (Some(Fault::PeerClosed), 1));

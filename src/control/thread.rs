@@ -12,11 +12,11 @@ use super::directory::PeerChange;
 use super::handle::{Command, ControlHandle};
 use super::handshake::{HandshakeError, random_bytes};
 use super::handshakes::Handshakes;
-use super::lending::Steps;
 use super::message::{Message, Profile};
 use super::nic::OpenNic;
 use super::peers::Peers;
 use super::setup::Homes;
+use super::sharing::Steps;
 use crate::error::{Error, Fault, Result};
 use crate::shared::{Notice, Terms};
 use crate::sys::os::event::Epoll;
@@ -87,7 +87,7 @@ impl EventLoop {
         let settings = &control.workers.settings;
         let trust =
             Trust::new(settings.secret.as_ref().map(|secret| &*secret.0), settings.insecure);
-        let gate = Gate { trust, door: random_bytes()?, voucher_key: random_bytes()? };
+        let gate = Gate { trust, unix: random_bytes()?, voucher_key: random_bytes()? };
         let bind = |at: &String| Acceptor::bind(at, &gate, control.clone());
         let acceptor = settings.listen.as_ref().map(bind).transpose()?;
         let epoll = Arc::new(Epoll::new()?);
@@ -102,7 +102,7 @@ impl EventLoop {
         let profile = Profile {
             instance: random_bytes()?,
             host: host_id(),
-            door: gate.door,
+            unix: gate.unix,
             transports: settings.transports.clone(),
             nics: control.nics.iter().map(OpenNic::info).collect(),
             no_nic,
@@ -185,8 +185,8 @@ impl EventLoop {
         for (key, step) in self.conns.cx.steps.take() {
             let mut step = Some(step);
             self.conns.with(key, |conn| {
-                conn.lending().into_iter().for_each(|lending| {
-                    step.take().into_iter().for_each(|step| step(lending));
+                conn.sharing().into_iter().for_each(|sharing| {
+                    step.take().into_iter().for_each(|step| step(sharing));
                 });
             });
             step.into_iter().for_each(|step| self.control.mappers.add(move || drop(step)));
@@ -246,14 +246,14 @@ impl EventLoop {
             }
             Notice::PeerQuiet { peer } => conns.cx.peers.note_quiet(peer),
             Notice::PeerGone { peer } => conns.cx.peers.remove(peer),
-            Notice::Lend { peer, region } => conns.with_peer(peer, |conn| {
-                conn.lending().into_iter().for_each(|lending| lending.lend(region));
+            Notice::Export { peer, region } => conns.with_peer(peer, |conn| {
+                conn.sharing().into_iter().for_each(|sharing| sharing.export(region));
             }),
-            Notice::Import { peer, region, gpu } => conns.with_peer(peer, |conn| {
-                conn.lending().into_iter().for_each(|lending| lending.import_on(region, gpu));
+            Notice::ImportOnGpu { peer, region, gpu } => conns.with_peer(peer, |conn| {
+                conn.sharing().into_iter().for_each(|sharing| sharing.import_on(region, gpu));
             }),
             Notice::Stage { worker, gpu } => super::staging::stage(&self.control, worker, gpu),
-            Notice::Borrow { peer, region, grant } => {
+            Notice::Import { peer, region, grant } => {
                 conns.with_peer(peer, |conn| conn.ask(region, grant));
             }
             Notice::WriteFailed { peer, grant, fault } => match conns.cx.peers.get(peer) {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::config::Transport;
-use crate::control::{ControlHandle, Hold, Lendable, OpenNic};
+use crate::control::{ControlHandle, Exportable, Hold, OpenNic};
 use crate::error::{Error, ErrorKind, Result, Size};
 use crate::gpu::Device;
 use crate::memory::Place;
@@ -61,11 +61,11 @@ pub(super) unsafe fn enrol(
         (ranges.len() > 1).then(|| Segments::new(&ranges).ok_or_else(too_long)).transpose()?;
     let len = segments.as_ref().map_or(ranges[0].1, Segments::bytes);
     let settings = &control.workers.settings;
-    let may_lend = role != Role::Pool && len > 0 && settings.transports.contains(&Transport::Shm);
-    let (lendable, is_required) = match place {
+    let may_export = role != Role::Pool && len > 0 && settings.transports.contains(&Transport::Shm);
+    let (exportable, is_required) = match place {
         Place::Host => {
-            let lendable = memfd.filter(|_| may_lend).map(|fd| Lendable::Memfd(fd, len));
-            (lendable, settings.transports == [Transport::Verbs])
+            let exportable = memfd.filter(|_| may_export).map(|fd| Exportable::Memfd(fd, len));
+            (exportable, settings.transports == [Transport::Verbs])
         }
         Place::Gpu(_) if settings.require_gpudirect && control.nics.is_empty() => {
             return Err(no_gpudirect(len, "the engine has no NIC"));
@@ -77,13 +77,14 @@ pub(super) unsafe fn enrol(
             if let Some(error) = refusals.reduce(|first, _| first) {
                 tracing::debug!(%error, "order the driver's own copies into it with an event");
             }
-            let lendable = || match device.is_vmm(&ranges)? {
-                true => Ok(Lendable::Vmm(device.clone(), ranges[..].into(), hold.clone())),
-                false => Ok(Lendable::Ipc(device.export_all(&ranges)?.into(), hold.clone())),
+            let exportable = || match device.is_vmm(&ranges)? {
+                true => Ok(Exportable::Vmm(device.clone(), ranges[..].into(), hold.clone())),
+                false => Ok(Exportable::Ipc(device.export_all(&ranges)?.into(), hold.clone())),
             };
             let note = |error: &Error| tracing::info!(%error, "peers on this host get it staged");
-            let lendable = may_lend.then(lendable).and_then(|made| made.inspect_err(note).ok());
-            (lendable, settings.require_gpudirect)
+            let exportable =
+                may_export.then(exportable).and_then(|made| made.inspect_err(note).ok());
+            (exportable, settings.require_gpudirect)
         }
     };
     let start = Spot { address: ranges[0].0, place };
@@ -105,10 +106,10 @@ pub(super) unsafe fn enrol(
         if let Some(error) = &refusal {
             tracing::warn!(%error, "over verbs this memory takes other NICs, or the packed path");
         }
-        let is_lendable = lendable.is_some();
-        let id = control.registry.add(lendable.clone()).or_else(|| {
+        let is_exportable = exportable.is_some();
+        let id = control.registry.add(exportable.clone()).or_else(|| {
             crate::shared::catch_up(&control.workers, &control.directory.peers());
-            control.registry.add(lendable)
+            control.registry.add(exportable)
         });
         let id = id.ok_or_else(|| {
             let cause =
@@ -128,7 +129,7 @@ pub(super) unsafe fn enrol(
             segments,
             len,
             writable: role != Role::ReadOnlyRegion,
-            lendable: is_lendable,
+            exportable: is_exportable,
             lkeys,
             rkeys,
             refusal,

@@ -54,7 +54,7 @@ pub(crate) trait Copier: Send {
     /// # Safety
     ///
     /// [`has_room`](Self::has_room) said yes. Every piece lies in memory that this GPU can reach
-    /// and that stays valid until the launch has finished. So does the table of a lent source.
+    /// and that stays valid until the launch has finished. So does the table of an exported source.
     unsafe fn copy(
         &mut self,
         batch: Batch<'_>,

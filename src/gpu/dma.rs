@@ -112,7 +112,7 @@ pub(super) fn filling_bytes() -> u64 {
     if cuda::copies_in_batches() { 24 << 10 } else { 160 << 10 }
 }
 
-/// What a peer on this host needs in order to borrow the two buffers.
+/// What a peer on this host needs in order to import the two buffers.
 pub(crate) struct StagingMemory {
     pub memfd: OwnedFd,
     pub allocation: Arc<Allocation>,

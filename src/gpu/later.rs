@@ -9,20 +9,20 @@ use crate::sync::lock;
 use crate::sys::cuda::{Context, Current};
 
 /// Says whether it is done.
-type Chore = Box<dyn FnMut() -> bool + Send>;
+type Job = Box<dyn FnMut() -> bool + Send>;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-/// The chores that the thread has not taken yet, and whether it runs.
-static INBOX: Mutex<(Vec<Chore>, bool)> = Mutex::new((Vec::new(), false));
+/// The jobs that the thread has not taken yet, and whether it runs.
+static INBOX: Mutex<(Vec<Job>, bool)> = Mutex::new((Vec::new(), false));
 
-/// Calls `chore` from time to time until it returns `true`, and then drops it.
-pub(super) fn retry(chore: impl FnMut() -> bool + Send + 'static) {
-    let (chores, is_running) = &mut *lock(&INBOX);
-    chores.push(Box::new(chore));
+/// Calls `job` from time to time until it returns `true`, and then drops it.
+pub(super) fn retry(job: impl FnMut() -> bool + Send + 'static) {
+    let (jobs, is_running) = &mut *lock(&INBOX);
+    jobs.push(Box::new(job));
     if !*is_running {
-        // Without a thread the chore stays, and the next call tries again.
+        // Without a thread the job stays, and the next call tries again.
         *is_running = thread::Builder::new().name("spinlane-gpu".into()).spawn(run).is_ok();
     }
 }
@@ -41,20 +41,20 @@ pub(super) fn try_free(context: &Context, call: impl Fn(&Current)) -> bool {
 }
 
 fn run() {
-    let (mut waiting, mut pause) = (Vec::<Chore>::new(), FIRST_PAUSE);
+    let (mut waiting, mut pause) = (Vec::<Job>::new(), FIRST_PAUSE);
     loop {
         thread::sleep(pause);
         {
-            let (chores, is_running) = &mut *lock(&INBOX);
-            pause = if chores.is_empty() { LONGEST_PAUSE.min(2 * pause) } else { FIRST_PAUSE };
-            waiting.append(chores);
+            let (jobs, is_running) = &mut *lock(&INBOX);
+            pause = if jobs.is_empty() { LONGEST_PAUSE.min(2 * pause) } else { FIRST_PAUSE };
+            waiting.append(jobs);
             if waiting.is_empty() {
                 *is_running = false;
                 return;
             }
         }
-        for done in waiting.extract_if(.., |chore| chore()) {
-            // It may own the caller's values, whose panic must not drop the chores that still wait.
+        for done in waiting.extract_if(.., |job| job()) {
+            // It may own the caller's values, whose panic must not drop the jobs that still wait.
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(done)));
         }
     }

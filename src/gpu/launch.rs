@@ -159,7 +159,7 @@ impl Launch<'_> {
     /// The index is no larger than [`MAX_INDEX_BYTES`]. `table` is pinned, aligned to a line and
     /// has room for [`table_bytes_of`] it. Page pairs may be there already. The table and the
     /// pieces stay valid until the kernel has finished, and the GPU can reach them. So does the
-    /// table of a lent source, whose launch must report.
+    /// table of an exported source, whose launch must report.
     pub unsafe fn copy(
         self,
         batch: Batch<'_>,
@@ -190,7 +190,7 @@ impl Launch<'_> {
         table: u64,
     ) -> Result<usize, Code> {
         let layout = |side, offset, stride| match side {
-            Side::Placed(address) | Side::Lent(address, _) => {
+            Side::Placed(address) | Side::Exported(address, _) => {
                 Layout { address: address + offset, stride, is_packed: 0 }
             }
             Side::Packed(address) => Layout { address, stride: grid.len, is_packed: 1 },

@@ -13,10 +13,10 @@ mod device;
 mod dma;
 #[cfg(any(test, feature = "testkit"))]
 pub(crate) mod fake;
+mod imports;
 mod latch;
 mod later;
 mod launch;
-mod loans;
 mod locate;
 pub(crate) mod pipeline;
 mod queue;
@@ -36,8 +36,8 @@ mod vmm;
 mod words;
 
 pub(crate) use device::Device;
+pub(crate) use imports::GpuImports;
 pub use latch::Latch;
-pub(crate) use loans::GpuLoans;
 pub(crate) use locate::{locate, starts_allocation};
 pub(crate) use share::{IpcExport, PinnedHost};
 pub use stream::{Event, Stream};

@@ -36,10 +36,10 @@ pub(crate) type Owner = (Id, Id);
 pub(super) enum Source {
     Own,
     /// A peer's GPU memory. The kernel looks for the recall.
-    Lent(Recall),
+    Exported(Recall),
     /// The same across the bus. Its kernel is short and runs alone, so that it is slow only if it
     /// has waited for another's.
-    LentHost(Recall),
+    ExportedHost(Recall),
     /// Our copy of a peer's memory, which counts only if no recall came before it was whole.
     Fetched(Recall),
 }
@@ -285,7 +285,9 @@ impl Pipeline {
                 break;
             }
             let own = match part.source {
-                Source::Lent(recall) | Source::LentHost(recall) => Side::Lent(0, recall),
+                Source::Exported(recall) | Source::ExportedHost(recall) => {
+                    Side::Exported(0, recall)
+                }
                 Source::Own => Side::Placed(0),
                 Source::Fetched(recall) => {
                     // SAFETY: Whoever added the part vouched for the table.
@@ -302,7 +304,7 @@ impl Pipeline {
                 is_due = true;
                 break;
             }
-            crosses_bus |= matches!(part.source, Source::LentHost(_));
+            crosses_bus |= matches!(part.source, Source::ExportedHost(_));
             (count, pieces, bytes, side) =
                 (count + 1, pieces + part.pieces, bytes + part.bytes, own);
         }

@@ -260,7 +260,7 @@ impl Copier for Queue {
     ) -> Result<Ticket, Fault> {
         let (start, table) = self.table(size_of_val(pages.1));
         let may_overlap = self.device.context.overlaps_launches;
-        let sides = [recall.map_or(Side::Placed(0), |it| Side::Lent(0, it)), Side::Placed(0)];
+        let sides = [recall.map_or(Side::Placed(0), |it| Side::Exported(0, it)), Side::Placed(0)];
         // SAFETY: As in `launch_copy`.
         self.launch(start, |launch| unsafe {
             Launch { may_overlap, ..launch }.pages(pages, layers, sides, table)

@@ -133,7 +133,7 @@ impl Device {
         Ok(imported)
     }
 
-    /// Shows a lender's table to the kernels of every GPU.
+    /// Shows an exporter's table to the kernels of every GPU.
     pub fn pin_recalls(&self, table: &Arc<PeerRecalls>) -> Result<PinnedHost> {
         // SAFETY: The table is a mapping of its own.
         unsafe { self.pin(table.range(), false, table.clone()) }

@@ -25,7 +25,7 @@ pub(crate) struct Staging {
     pub device: u64,
     pub host: u64,
     pub len: u64,
-    /// The regions as which peers on this host borrow the host buffer and the GPU's, if they can.
+    /// The regions as which peers on this host import the host buffer and the GPU's, if they can.
     pub regions: [Option<Id>; 2],
     /// Shorter pieces than this leave a copy engine waiting for its next.
     pub filling_bytes: u64,
@@ -52,7 +52,7 @@ impl Staging {
 
 /// A source in a peer's memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Lent<'a> {
+pub(crate) struct Exported<'a> {
     /// Placed or packed.
     pub end: End<'a>,
     pub recall: Option<Recall>,
@@ -210,7 +210,7 @@ impl Stager {
         &mut self,
         owner: Owner,
         (at, batch): (&mut Position, Batch<'_>),
-        (from, to): (Lent<'_>, View<'_>),
+        (from, to): (Exported<'_>, View<'_>),
         is_contended: bool,
     ) -> Option<Ticket> {
         let pipeline = &mut self.pipelines[Way::In as usize];
@@ -232,8 +232,8 @@ impl Stager {
         }
         let source = match (recall, &through) {
             (None, _) => Source::Own,
-            (Some(recall), None) if from.is_on_host => Source::LentHost(recall),
-            (Some(recall), None) => Source::Lent(recall),
+            (Some(recall), None) if from.is_on_host => Source::ExportedHost(recall),
+            (Some(recall), None) => Source::Exported(recall),
             (Some(recall), Some(_)) => Source::Fetched(recall),
         };
         let address = through.as_ref().map(|(device, lease)| device + lease.offset);

@@ -1,7 +1,7 @@
 //! Sharing memory from `cuMemMap` with another process, as a descriptor for each mapping.
 //!
 //! An import names physical memory, not an address. A server that sleeps unmaps its cache and later
-//! maps new memory at the same addresses, so the lender checks that its mappings are still the ones
+//! maps new memory at the same addresses, so the exporter checks that its mappings are still the ones
 //! that it exported. Every other call here is cold and may block.
 
 use std::any::Any;
@@ -68,15 +68,15 @@ impl Mappings {
     }
 }
 
-/// By region, the mappings that one peer was last offered, and the number of that loan. The control
+/// By region, the mappings that one peer was last offered, and the number of that export. The control
 /// thread writes it, and the peer's driver reads it with no lock.
 #[derive(Debug)]
-pub(crate) struct LentMappings {
+pub(crate) struct ExportedMappings {
     table: Table,
     owned: Mutex<HashMap<Id, Arc<Mappings>>>,
 }
 
-impl LentMappings {
+impl ExportedMappings {
     pub fn new(regions: usize) -> Self {
         Self { table: Table::new(regions), owned: Mutex::default() }
     }
@@ -96,24 +96,24 @@ impl LentMappings {
         new: Option<(u64, Arc<Mappings>)>,
     ) -> Option<Arc<Mappings>> {
         let mut owned = lock(&self.owned);
-        let Some((loan, mappings)) = new else {
+        let Some((export, mappings)) = new else {
             self.table.close(region.index(), region.0);
             return owned.remove(&region);
         };
-        self.table.open(region.index(), region.0, [Arc::as_ptr(&mappings) as u64, loan, 0, 0]);
+        self.table.open(region.index(), region.0, [Arc::as_ptr(&mappings) as u64, export, 0, 0]);
         owned.insert(region, mappings)
     }
 
-    /// Whether the region is other memory than the peer has imported: with its last loan, or with
+    /// Whether the region is other memory than the peer has imported: with its last export, or with
     /// the one of this number. Only the peer's driver may ask.
     #[inline]
-    pub fn is_stale(&self, region: Id, loan: Option<u64>) -> bool {
+    pub fn is_stale(&self, region: Id, export: Option<u64>) -> bool {
         let Some([mappings, last, ..]) = self.table.get(region.index(), region.0) else {
             return false;
         };
         // SAFETY: It is in `owned`, or `set` has returned it during this pass.
         let mappings = unsafe { &*(mappings as *const Mappings) };
-        loan.is_some_and(|loan| loan != last)
+        export.is_some_and(|export| export != last)
             || !mappings.are_current_every(mappings.list.len().div_ceil(SAMPLED_MAPPINGS))
     }
 }

@@ -38,7 +38,7 @@ fn region(address: u64, writable: bool, owner: impl Send + Sync + 'static) -> Re
         segments: None,
         len: BYTES,
         writable,
-        lendable: false,
+        exportable: false,
         lkeys: Default::default(),
         rkeys: Default::default(),
         refusal: None,

@@ -230,8 +230,8 @@ pub(crate) enum Side {
     Placed(u64),
     /// The pieces lie back to back from this address, with no padding.
     Packed(u64),
-    /// A placed source that a peer lends. Nothing that is loaded after its recall is stored.
-    Lent(u64, Recall),
+    /// A placed source that a peer exports. Nothing that is loaded after its recall is stored.
+    Exported(u64, Recall),
 }
 
 impl Side {
@@ -239,7 +239,7 @@ impl Side {
     #[inline(always)]
     pub fn address(self, offset: u64, packed: u64) -> u64 {
         match self {
-            Self::Placed(address) | Self::Lent(address, _) => address.wrapping_add(offset),
+            Self::Placed(address) | Self::Exported(address, _) => address.wrapping_add(offset),
             Self::Packed(address) => address.wrapping_add(packed),
         }
     }
@@ -247,7 +247,7 @@ impl Side {
     #[inline(always)]
     pub fn recall(self) -> Option<Recall> {
         match self {
-            Self::Lent(_, recall) => Some(recall),
+            Self::Exported(_, recall) => Some(recall),
             _ => None,
         }
     }

@@ -31,7 +31,7 @@ const STREAMED_BYTES: usize = 2 * LINE_BYTES;
 ///
 /// Every piece is readable on the source's side and writable on the destination's. Another
 /// process may be writing the source: each byte copied is then one that it held at some time.
-/// The table of a lent source is mapped.
+/// The table of an exported source is mapped.
 pub(crate) unsafe fn copy_batch(
     batch: Batch<'_>,
     source: Side,
@@ -64,7 +64,7 @@ unsafe fn copy_pieces<T>(
 ) {
     let ask_for = |entry: &T| {
         let Piece { source: from, destination: to, len } = piece(entry);
-        if let Side::Placed(address) | Side::Lent(address, _) = source {
+        if let Side::Placed(address) | Side::Exported(address, _) = source {
             ask_for_start(address.wrapping_add(from), len);
         }
         match destination {
@@ -201,7 +201,9 @@ mod tests {
                 if packed { Side::Packed(address) } else { Side::Placed(address) }
             };
             let from = match side(packed_source, source[from..].as_ptr() as u64) {
-                Side::Placed(address) if case & 8 != 0 => Side::Lent(address, recalls.of_stripe(0)),
+                Side::Placed(address) if case & 8 != 0 => {
+                    Side::Exported(address, recalls.of_stripe(0))
+                }
                 own => own,
             };
             let to = side(packed_destination, got[to..].as_mut_ptr() as u64);

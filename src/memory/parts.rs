@@ -21,7 +21,7 @@ const PART_PIECES: usize = if cfg!(test) { 5 } else { 2048 };
 pub(crate) enum End<'a> {
     Placed(View<'a>),
     Packed(u64),
-    Lent(View<'a>, Recall),
+    Exported(View<'a>, Recall),
 }
 
 /// The pieces from `at` on, with addresses in place of offsets. It moves past each as it gives it.
@@ -44,7 +44,7 @@ impl<'a> End<'a> {
     #[inline(always)]
     fn view(self) -> View<'a> {
         match self {
-            Self::Placed(view) | Self::Lent(view, _) => view,
+            Self::Placed(view) | Self::Exported(view, _) => view,
             Self::Packed(_) => View::at(0, Place::Host),
         }
     }
@@ -55,7 +55,7 @@ impl<'a> End<'a> {
         match self {
             Self::Placed(_) => Side::Placed(base),
             Self::Packed(address) => Side::Packed(address + packed),
-            Self::Lent(_, recall) => Side::Lent(base, recall),
+            Self::Exported(_, recall) => Side::Exported(base, recall),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Taking back memory that a peer on this host copies from, with no help from that peer.
 //!
-//! The lender shares a table of words that only rise: one for each grant, and one for each write
-//! in flight. It raises a word before it lets its caller reuse the source. The borrower loads some
+//! The exporter shares a table of words that only rise: one for each grant, and one for each write
+//! in flight. It raises a word before it lets its caller reuse the source. The importer loads some
 //! bytes, looks at the word, and only then stores them. So however long it was stopped at any
 //! point, it stores no byte that it loaded after the recall.
 
@@ -41,7 +41,7 @@ impl Table {
     }
 }
 
-/// The lender's table for one peer. Any thread may raise its words.
+/// The exporter's table for one peer. Any thread may raise its words.
 #[derive(Debug)]
 pub(crate) struct Recalls(Table);
 
@@ -75,7 +75,7 @@ fn raise(word: &AtomicU64, value: u64) {
     fence(Ordering::SeqCst);
 }
 
-/// A lender's table, as its borrower reads it.
+/// An exporter's table, as its importer reads it.
 #[derive(Debug)]
 pub(crate) struct PeerRecalls(Table);
 
@@ -94,7 +94,7 @@ impl PeerRecalls {
         Some(Recall { word: self.0.grant(grant)?.as_ptr() as u64, from: grant.0 })
     }
 
-    /// For the lender's staging, which it takes back only when it stops its link.
+    /// For the exporter's staging, which it takes back only when it stops its link.
     pub fn of_link(&self) -> Recall {
         Recall { word: self.0.stripe(0).as_ptr() as u64, from: u64::MAX }
     }
@@ -187,7 +187,8 @@ pub(crate) mod tests {
                     own.recall_stripe(number);
                     (0..LEN).step_by(4096).rev().for_each(|at| fill(at, 4096, 2));
                 });
-                let (from, to) = (Side::Lent(from, recall), Side::Placed(got.as_mut_ptr() as u64));
+                let (from, to) =
+                    (Side::Exported(from, recall), Side::Placed(got.as_mut_ptr() as u64));
                 // SAFETY: Both sides are LEN bytes long, and the table is mapped.
                 while !unsafe { recall.has_come() } {
                     // SAFETY: As above.

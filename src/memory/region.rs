@@ -49,7 +49,7 @@ pub(crate) struct Memory {
     pub len: u64,
     pub writable: bool,
     /// Whether a peer on this host might be able to map it: a memfd, or GPU memory of a region.
-    pub lendable: bool,
+    pub exportable: bool,
     pub lkeys: Keys,
     pub rkeys: Keys,
     /// Why some of the engine's NICs gave it no keys.

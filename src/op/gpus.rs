@@ -6,7 +6,7 @@ use crate::error::Fault;
 use crate::gpu::copier::{Copier, Launcher, STAGE_BYTES, Stage, Ticket};
 use crate::gpu::pipeline::Owner;
 use crate::gpu::space::Lease;
-use crate::gpu::stager::{Lent, Staged, Stager, Staging, Way};
+use crate::gpu::stager::{Exported, Staged, Stager, Staging, Way};
 use crate::memory::MAX_GPUS;
 use crate::memory::batch::{Batch, Grid, Side};
 use crate::memory::id::Id;
@@ -61,8 +61,8 @@ enum Store {
 pub(crate) struct Gathered {
     store: Store,
     bytes: Span,
-    /// If the peer is to read it where it is: the region that it has borrowed, and the offset.
-    pub lent: Option<(Id, u64)>,
+    /// If the peer is to read it where it is: the region that it has imported, and the offset.
+    pub exported: Option<(Id, u64)>,
     /// Among many segments it takes several launches: how far those have come, and the last.
     at: Position,
     pub is_whole: bool,
@@ -70,7 +70,7 @@ pub(crate) struct Gathered {
 }
 
 impl Gathered {
-    /// The packed bytes, once it is whole and the launch has finished, unless it is lent.
+    /// The packed bytes, once it is whole and the launch has finished, unless it is exported.
     pub fn span(&self) -> Span {
         self.bytes
     }
@@ -227,7 +227,7 @@ impl Gpus {
         Launch { gpu, way, ticket }
     }
 
-    /// If the GPU has staging: the regions as which peers borrow its host buffer and its own. If
+    /// If the GPU has staging: the regions as which peers import its host buffer and its own. If
     /// not, that is asked for.
     pub fn staging_regions(&mut self, gpu: u32) -> Option<[Option<Id>; 2]> {
         let state = self.gpus[gpu as usize].as_mut()?;
@@ -238,7 +238,7 @@ impl Gpus {
         state.stager.staging().map(|staging| staging.regions)
     }
 
-    /// Packs pieces into staging, if it has room: for this process, or for a peer that has borrowed
+    /// Packs pieces into staging, if it has room: for this process, or for a peer that has imported
     /// one of its buffers as this region, which may be the GPU's. The caller gives the result to
     /// [`release`](Self::release).
     ///
@@ -258,7 +258,7 @@ impl Gpus {
         let (lease, ticket) = unsafe { stager.gather(owner, (batch, from), to_host) }?;
         Some(Gathered {
             bytes: Span::at(stager.staging()?.host + lease.offset, batch.bytes() as usize),
-            lent: buffer.map(|(region, _)| (region, lease.offset)),
+            exported: buffer.map(|(region, _)| (region, lease.offset)),
             store: Store::Staging(lease),
             at: Position::end(batch),
             is_whole: true,
@@ -297,7 +297,7 @@ impl Gpus {
         &mut self,
         (gpu, owner): (u32, Owner),
         part: (&mut Position, Batch<'_>),
-        sides: (Lent<'_>, View<'_>),
+        sides: (Exported<'_>, View<'_>),
     ) -> Option<Launch> {
         if sides.0.is_on_host && part.1.bytes() >= STAGE_BYTES as u64 / 2 {
             self.staging_regions(gpu);
@@ -378,7 +378,7 @@ impl Gpus {
                 gathered.insert(Gathered {
                     bytes: stage.span.first(batch.bytes() as usize),
                     store: Store::Slot(stage),
-                    lent: None,
+                    exported: None,
                     at: Position::default(),
                     is_whole: false,
                     launch: Launch { gpu, way: None, ticket: 0 },

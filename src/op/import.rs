@@ -44,7 +44,7 @@ impl Import {
     #[inline]
     pub(crate) fn rkeys(&self, peer: &PeerState) -> Option<Rkeys<'_>> {
         let renewals = peer.keys.renewals();
-        if renewals == 0 && !self.lendable {
+        if renewals == 0 && !self.exportable {
             return Some(Rkeys::Listed(&self.keys));
         }
         self.latest_table(renewals)

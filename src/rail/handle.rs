@@ -32,8 +32,8 @@ pub(crate) struct Stripe {
     /// Only between GPUs.
     pub repeat: Repeat,
     pub staging: Staging,
-    /// Of the fence behind a read that we copied: the number of the loan that it began under.
-    pub loan: u64,
+    /// Of the fence behind a read that we copied: the number of the export that it began under.
+    pub export: u64,
     pub bytes: u64,
     pub is_last: bool,
     pub streaming: bool,
@@ -49,7 +49,7 @@ impl Stripe {
             batch,
             repeat: Repeat::NONE,
             staging: Staging::None,
-            loan: 0,
+            export: 0,
             bytes: 0,
             is_last: true,
             streaming: false,

@@ -61,9 +61,9 @@ struct InFlight {
     launch: Option<Launch>,
     gathered: Option<Gathered>,
     /// Its payload, while the peer may be reading that in our staging.
-    lent: Option<Gathered>,
+    exported: Option<Gathered>,
     /// Whether its answer lay in the peer's staging.
-    has_borrowed: bool,
+    has_imported: bool,
 }
 
 impl InFlight {
@@ -76,8 +76,8 @@ impl InFlight {
             at: Position::default(),
             launch: None,
             gathered: None,
-            lent: None,
-            has_borrowed: false,
+            exported: None,
+            has_imported: false,
         }
     }
 
@@ -102,7 +102,7 @@ pub(super) struct Initiator {
     retired: u64,
     /// The first of `in_flight` that has not wholly been handed to the link.
     unsent: usize,
-    /// The number of a fence that the link has had no slot for, its grant and its loan.
+    /// The number of a fence that the link has had no slot for, its grant and its export.
     owed_fence: Option<(u64, (Id, u64))>,
     /// Whether one of `in_flight` is to be detached and has not been.
     is_detaching: bool,
@@ -133,7 +133,7 @@ impl Initiator {
     }
 
     pub fn take_lent(&mut self) -> impl Iterator<Item = Gathered> {
-        self.in_flight.iter_mut().filter_map(|entry| entry.lent.take())
+        self.in_flight.iter_mut().filter_map(|entry| entry.exported.take())
     }
 
     /// Hands stripes to the link, in order.
@@ -144,7 +144,7 @@ impl Initiator {
             && let Some(entry) = self.in_flight.get(self.unsent)
         {
             let (state, method, grant) =
-                (entry.state, entry.stripe.method, (entry.grant(), entry.stripe.loan));
+                (entry.state, entry.stripe.method, (entry.grant(), entry.stripe.export));
             let sent = match (state, method) {
                 (State::Unsent(posted), Method::Post) => self.post(lane, posted, &mut work),
                 (State::Unsent(_), Method::Copy) => self.copy(lane, cx),
@@ -162,7 +162,8 @@ impl Initiator {
             let entry = &mut self.in_flight[self.unsent];
             entry.state = state;
             let is_asked = matches!(state, State::Asked { .. });
-            entry.lent = entry.gathered.take_if(|gathered| is_asked && gathered.lent.is_some());
+            entry.exported =
+                entry.gathered.take_if(|gathered| is_asked && gathered.exported.is_some());
             entry.gathered.take().into_iter().for_each(|gathered| cx.gpus.release(gathered));
             self.unsent += 1;
             bytes += cost.max(SLOT_COST_BYTES);
@@ -190,11 +191,11 @@ impl Initiator {
 
     /// Sends the fence that is owed, and says whether none is any more.
     fn send_fence(&mut self, lane: &mut BulkLane, work: &mut usize) -> bool {
-        let Some((number, (grant, loan))) = self.owed_fence else { return true };
+        let Some((number, (grant, export))) = self.owed_fence else { return true };
         let Some(slot) = lane.link.vacant(Lane::Bulk) else { return false };
         let route = self.in_flight[(number - self.retired) as usize].stripe.route;
         let region = route.map_or(Id::NONE, |route| route.remote.region);
-        let job = Job { grant, region, stripe: loan, ..Job::new_zeroed() };
+        let job = Job { grant, region, stripe: export, ..Job::new_zeroed() };
         let head = Head::new(Kind::Fence, 0);
         let request = Some((&job, &[][..]));
         // SAFETY: It has no payload.
@@ -303,7 +304,7 @@ impl Initiator {
             if unsafe { recall.ok_or(Fault::Denied)?.has_come() } {
                 return Err(Fault::Revoked);
             }
-            let window = lane.stages.borrowed((&lane.peer, cx), remote.region, near.place)?;
+            let window = lane.stages.imported((&lane.peer, cx), remote.region, near.place)?;
             let Some(window) = window else { return Ok(None) };
             let is_as_told = (window.start.place != Place::Host) == remote.on_gpu;
             window
@@ -347,11 +348,11 @@ impl Initiator {
             (.., Some(gathered)) => {
                 let Some(outcome) = cx.gpus.outcome(entry.launch) else { return Ok(None) };
                 outcome?;
-                match gathered.lent {
+                match gathered.exported {
                     Some(place) => (job.region, job.region_offset) = place,
                     None => payload = Payload::Packed(gathered.span()),
                 }
-                if gathered.lent.is_some() { Kind::PutLent } else { Kind::Put }
+                if gathered.exported.is_some() { Kind::PutExported } else { Kind::Put }
             }
         };
         let (mut head, index) =
@@ -405,8 +406,8 @@ impl Initiator {
         let entry = sent.find(|entry| matches!(entry.state, State::Asked { .. }));
         let entry = entry.filter(|f| f.state == State::Asked { is_get: true }).ok_or(Broken)?;
         let stripe = entry.stripe;
-        entry.has_borrowed = head.kind == Kind::DataLent;
-        if entry.has_borrowed && stripe.staging < Staging::Host {
+        entry.has_imported = head.kind == Kind::DataExported;
+        if entry.has_imported && stripe.staging < Staging::Host {
             return Err(Broken);
         }
         let to = (entry.hold == Hold::Attached).then(|| entry.route().local_start());
@@ -415,10 +416,10 @@ impl Initiator {
             match to {
                 None => Err(Fault::Cancelled),
                 Some(_) if !lane.underway.at.is_in(stripe.batch) => return Err(Broken),
-                Some(to) if entry.has_borrowed => {
+                Some(to) if entry.has_imported => {
                     let with = (&*lane.peer, &mut *cx, &mut lane.underway);
                     let job = slots::job(slot, &head)?.0;
-                    lane.stages.land_lent(with, (&job, Id::NONE), stripe.batch, to)
+                    lane.stages.land_exported(with, (&job, Id::NONE), stripe.batch, to)
                 }
                 Some(to) => {
                     let payload = slots::payload(slot, &head, stripe.bytes)?;
@@ -432,7 +433,7 @@ impl Initiator {
         entry.launch = lane.underway.launch.or(entry.launch);
         let Some(result) = landed.transpose() else { return Ok(None) };
         entry.state = State::Ended(result);
-        Ok(Some(if entry.has_borrowed && entry.launch.is_some() { 0 } else { stripe.bytes }))
+        Ok(Some(if entry.has_imported && entry.launch.is_some() { 0 } else { stripe.bytes }))
     }
 
     /// Reports the stripes that have ended, in order.
@@ -453,7 +454,7 @@ impl Initiator {
             let result = match entry.state {
                 State::Ended(result) => match cx.gpus.outcome(entry.launch) {
                     // Some of it may be missing, and the link's failure will say why.
-                    Some(_) if entry.has_borrowed && has_halted(&lane.peer) => break,
+                    Some(_) if entry.has_imported && has_halted(&lane.peer) => break,
                     Some(outcome) => result.and(outcome),
                     None => break,
                 },
@@ -475,9 +476,9 @@ impl Initiator {
                 cx.shared.nics[nic].bytes.add_shared(entry.stripe.bytes);
                 cx.shared.nics[nic].batches.add_shared(1);
             }
-            lane.stages.owed_frees += u32::from(entry.has_borrowed);
-            let lent = self.in_flight.pop_front().and_then(|entry| entry.lent);
-            lent.into_iter().for_each(|gathered| cx.gpus.release(gathered));
+            lane.stages.owed_frees += u32::from(entry.has_imported);
+            let exported = self.in_flight.pop_front().and_then(|entry| entry.exported);
+            exported.into_iter().for_each(|gathered| cx.gpus.release(gathered));
             (self.retired, self.unsent) = (self.retired + 1, self.unsent - 1);
             reports.push(Report::Moved(result));
             work += 1;

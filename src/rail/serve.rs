@@ -50,7 +50,7 @@ fn refusal(fault: Fault) -> Refusal {
     if fault == Fault::PathForbidden { Refusal::Unreachable } else { Refusal::Failed }
 }
 
-/// Serves a `Pull` or a `PutLent`.
+/// Serves a `Pull` or a `PutExported`.
 fn pull(
     (peer, cx, underway): (&PeerState, &mut Context, &mut Underway),
     stages: &mut Stages,
@@ -62,21 +62,21 @@ fn pull(
     if to.place == Place::Host && reach.bytes > most_by_cpu {
         return Err(Refusal::Denied);
     }
-    if head.kind == Kind::PutLent {
+    if head.kind == Kind::PutExported {
         // SAFETY: See the top of this module.
-        return unsafe { stages.land_lent((peer, cx, underway), (job, job.grant), batch, to) }
+        return unsafe { stages.land_exported((peer, cx, underway), (job, job.grant), batch, to) }
             .map_err(refusal);
     }
-    let Some(lent) = stages.borrowed((peer, cx), job.region, to.place).map_err(refusal)? else {
+    let Some(exported) = stages.imported((peer, cx), job.region, to.place).map_err(refusal)? else {
         return Ok(None);
     };
-    let from = lent.admit(Rights::READ, job.region_offset, reach.source);
+    let from = exported.admit(Rights::READ, job.region_offset, reach.source);
     let from = from.filter(|from| from.place != Place::Host || job.repeat.more == 0);
     let sides = (from.ok_or(Refusal::Denied)?, to);
     let recall = peer.peer_recalls.get().ok_or(Refusal::Unreachable)?.of_stripe(job.stripe);
     let (gpus, under) = ((&mut cx.gpus, underway), (Some(recall), (peer.id, job.grant)));
-    // SAFETY: See the top of this module. A borrowed window stays mapped until a barrier, which
-    // waits for launches too, and its lender's table for longer.
+    // SAFETY: See the top of this module. An imported window stays mapped until a barrier, which
+    // waits for launches too, and its exporter's table for longer.
     unsafe { slots::copy(gpus, (batch, job.repeat), sides, under, head.streaming) }.map_err(refusal)
 }
 
@@ -86,7 +86,7 @@ fn pulling_gpu(peer: &PeerState, head: &Head, job: &Job) -> Option<u32> {
     if head.kind != Kind::Pull || head.ranges || job.repeat.more > 0 {
         return None;
     }
-    let (from, to) = (peer.borrowed.get(job.region)?.start, peer.ledger.window(job.grant)?.start);
+    let (from, to) = (peer.imported.get(job.region)?.start, peer.ledger.window(job.grant)?.start);
     // Among segments they are read again, and the table is not in any cache.
     from.address().and(to.address()).filter(|_| from.place == to.place)?;
     match to.place {
@@ -112,9 +112,9 @@ pub(super) fn fence(
         _ if peer.caps.can_map && !window.rights.contains(Rights::READ) => Err(Refusal::Denied),
         Place::Gpu(_)
             if job.stripe != 0
-                && peer.gpu_loans.mappings.is_stale(job.region, Some(job.stripe)) =>
+                && peer.gpu_imports.mappings.is_stale(job.region, Some(job.stripe)) =>
         {
-            stages.ask(cx, Notice::Lend { peer: peer.id, region: job.region });
+            stages.ask(cx, Notice::Export { peer: peer.id, region: job.region });
             Err(Refusal::Unreachable)
         }
         _ => Ok(Some(())),
@@ -168,11 +168,11 @@ pub(super) fn copy_in(
         return Ok((put(&lane.peer, (&mut cx.gpus, &mut lane.underway), request, payload), bytes));
     }
     let served = pull((&lane.peer, cx, &mut lane.underway), &mut lane.stages, request);
-    let is_queued = head.kind == Kind::PutLent && lane.underway.launch.is_some();
+    let is_queued = head.kind == Kind::PutExported && lane.underway.launch.is_some();
     Ok((served, if is_queued { index.len as u64 } else { bytes }))
 }
 
-/// The payload that answers a `Get`, unless a GPU has yet to pack it. A lent one is in no slot.
+/// The payload that answers a `Get`, unless a GPU has yet to pack it. An exported one is in no slot.
 pub(super) fn data<'a>(
     peer: &PeerState,
     gpus: &Gpus,
@@ -185,6 +185,6 @@ pub(super) fn data<'a>(
     }
     let Some(gathered) = gathered.filter(|gathered| gathered.is_whole) else { return Ok(None) };
     let outcome = gpus.outcome(Some(gathered.launch)).transpose();
-    let payload = gathered.lent.map_or(Payload::Packed(gathered.span()), |_| Payload::None);
+    let payload = gathered.exported.map_or(Payload::Packed(gathered.span()), |_| Payload::None);
     Ok(outcome.map_err(|_| Refusal::Failed)?.map(|()| payload))
 }

@@ -7,7 +7,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::gpu::copier::MAX_LAYERS;
 use crate::gpu::pipeline::Owner;
-use crate::gpu::stager::{Lent, Staged};
+use crate::gpu::stager::{Exported, Staged};
 use crate::memory::Place;
 use crate::memory::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Repeat, Side, copy_pairs};
 use crate::memory::copy::copy_batch;
@@ -186,7 +186,7 @@ impl Underway {
         gpus: &mut Gpus,
         on: (u32, Owner),
         batch: Batch<'_>,
-        sides: (Lent<'_>, View<'_>),
+        sides: (Exported<'_>, View<'_>),
     ) -> Attempt<()> {
         // SAFETY: The caller's promise is passed on.
         self.launch = unsafe { gpus.pull(on, (&mut self.at, batch), sides) }.or(self.launch);
@@ -288,7 +288,7 @@ pub(super) unsafe fn copy(
     streaming: bool,
 ) -> Attempt<()> {
     let recall = recall.filter(|_| !Defect::NoRecall.is_on());
-    let source = |from| recall.map_or(End::Placed(from), |recall| End::Lent(from, recall));
+    let source = |from| recall.map_or(End::Placed(from), |recall| End::Exported(from, recall));
     // SAFETY: The caller vouches for the pieces.
     unsafe {
         let Place::Gpu(gpu) = to.place else {
@@ -298,7 +298,7 @@ pub(super) unsafe fn copy(
         };
         if from.place == Place::Host {
             reached("pull from host");
-            let from = Lent { end: End::Placed(from), recall, is_on_host: true };
+            let from = Exported { end: End::Placed(from), recall, is_on_host: true };
             return underway.pull(gpus, (gpu, owner), batch, (from, to));
         }
         if repeat.more > 0

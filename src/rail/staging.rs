@@ -1,7 +1,7 @@
-//! How a rail stages GPU memory, and reads what its peer has staged or lent.
+//! How a rail stages GPU memory, and reads what its peer has staged or exported.
 //!
 //! On one host a staged payload stays where the GPU put it. The slot says where that is, in a
-//! buffer that the peer has borrowed, and the lease lasts until the peer has said that it is done.
+//! buffer that the peer has imported, and the lease lasts until the peer has said that it is done.
 
 use std::collections::VecDeque;
 
@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 
 use super::slots::{self, Payload, Underway};
 use crate::error::Fault;
-use crate::gpu::stager::Lent;
+use crate::gpu::stager::Exported;
 use crate::memory::batch::{Batch, Piece, Side};
 use crate::memory::copy::copy_batch;
 use crate::memory::id::Id;
@@ -39,7 +39,7 @@ const ASK_NS: u64 = 2_000_000;
 
 pub(super) struct Stages {
     /// The leases of answers that the peer may still be reading, oldest first.
-    lent: VecDeque<Gathered>,
+    exported: VecDeque<Gathered>,
     /// How many of the peer's we have finished with, and not told it of.
     pub owed_frees: u32,
     waits_until: u64,
@@ -66,8 +66,8 @@ impl Gather<'_> {
 
 impl Stages {
     pub fn new() -> Self {
-        let lent = VecDeque::with_capacity(MAX_UNANSWERED);
-        Self { lent, owed_frees: 0, waits_until: 0, asks_at: 0 }
+        let exported = VecDeque::with_capacity(MAX_UNANSWERED);
+        Self { exported, owed_frees: 0, waits_until: 0, asks_at: 0 }
     }
 
     pub fn ask(&mut self, cx: &mut Context, notice: Notice) {
@@ -77,21 +77,23 @@ impl Stages {
         }
     }
 
-    /// Whether one more answer can be lent.
-    pub fn can_lend(&self) -> bool {
-        self.lent.len() < MAX_UNANSWERED
+    /// Whether one more answer can be exported.
+    pub fn can_export(&self) -> bool {
+        self.exported.len() < MAX_UNANSWERED
     }
 
     /// After an answer has been published.
-    pub fn end_answer(&mut self, gpus: &mut Gpus, gathered: Gathered, is_lent: bool) {
-        if is_lent { self.lent.push_back(gathered) } else { gpus.release(gathered) }
+    pub fn end_answer(&mut self, gpus: &mut Gpus, gathered: Gathered, is_exported: bool) {
+        if is_exported { self.exported.push_back(gathered) } else { gpus.release(gathered) }
     }
 
     /// Ends the oldest leases, and says whether there were so many.
     pub fn free(&mut self, gpus: &mut Gpus, count: usize) -> bool {
-        let were_lent = count <= self.lent.len();
-        self.lent.drain(..count.min(self.lent.len())).for_each(|gathered| gpus.release(gathered));
-        were_lent
+        let were_exported = count <= self.exported.len();
+        self.exported
+            .drain(..count.min(self.exported.len()))
+            .for_each(|gathered| gpus.release(gathered));
+        were_exported
     }
 
     /// As [`Gpus::gather`], through staging where that is wished for and can be had.
@@ -110,7 +112,7 @@ impl Stages {
             && gathered.is_none()
             && let Some(regions) = cx.gpus.staging_regions(gpu)
         {
-            let buffer = self.lent_buffer((peer, cx), regions, staging);
+            let buffer = self.exported_buffer((peer, cx), regions, staging);
             // SAFETY: The caller vouches for the pieces.
             *gathered =
                 unsafe { cx.gpus.gather_staged(gpu, (peer.id, grant), (batch, from), buffer) };
@@ -131,7 +133,7 @@ impl Stages {
     }
 
     /// The best of our two buffers that the peer can read and would, and whether it is the GPU's.
-    fn lent_buffer(
+    fn exported_buffer(
         &mut self,
         (peer, cx): (&PeerState, &mut Context),
         [host, device]: [Option<Id>; 2],
@@ -140,8 +142,8 @@ impl Stages {
         peer.recalls.as_ref()?;
         for (region, kind) in [(device, Staging::Device), (host, Staging::Host)] {
             let Some(region) = region.filter(|_| wish >= kind) else { continue };
-            let Some(answer) = peer.lent.get(region) else {
-                self.ask(cx, Notice::Lend { peer: peer.id, region });
+            let Some(answer) = peer.exported.get(region) else {
+                self.ask(cx, Notice::Export { peer: peer.id, region });
                 return None;
             };
             if answer.rights.contains(Rights::READ) {
@@ -153,20 +155,20 @@ impl Stages {
 
     /// A peer's region as the processor of `place` reads it, which may take a while to arrange. It
     /// fails with [`Fault::PathForbidden`] if that cannot.
-    pub fn borrowed(
+    pub fn imported(
         &mut self,
         (peer, cx): (&PeerState, &mut Context),
         region: Id,
         place: Place,
     ) -> Attempt<Window> {
         let readable = |window: &Window| window.rights.contains(Rights::READ);
-        let first = peer.borrowed.get(region).filter(readable).ok_or(Fault::PathForbidden)?;
+        let first = peer.imported.get(region).filter(readable).ok_or(Fault::PathForbidden)?;
         let window = match place {
             _ if first.start.place == place => return Ok(Some(first)),
             Place::Host => None,
             Place::Gpu(gpu) => {
-                let Some(window) = peer.gpu_loans.get(gpu, region) else {
-                    self.ask(cx, Notice::Import { peer: peer.id, region, gpu });
+                let Some(window) = peer.gpu_imports.get(gpu, region) else {
+                    self.ask(cx, Notice::ImportOnGpu { peer: peer.id, region, gpu });
                     return Ok(None);
                 };
                 Some(window).filter(readable)
@@ -180,23 +182,23 @@ impl Stages {
     /// # Safety
     ///
     /// As for `slots::land`, but for the payload. The rail waits for its launches before it ends.
-    pub unsafe fn land_lent(
+    pub unsafe fn land_exported(
         &mut self,
         (peer, cx, underway): (&PeerState, &mut Context, &mut Underway),
         (job, grant): (&Job, Id),
         batch: Batch<'_>,
         to: View<'_>,
     ) -> Attempt<()> {
-        let Some(window) = self.borrowed((peer, cx), job.region, to.place)? else {
+        let Some(window) = self.imported((peer, cx), job.region, to.place)? else {
             return Ok(None);
         };
         let from = window.admit(Rights::READ, job.region_offset, batch.bytes());
         let end = End::Packed(from.and_then(View::address).ok_or(Fault::PathForbidden)?);
         let recall = peer.peer_recalls.get().ok_or(Fault::PathForbidden)?.of_link();
         let recall = Some(recall).filter(|_| !Defect::NoRecall.is_on());
-        reached("lent payload");
+        reached("exported payload");
         if let Place::Gpu(gpu) = to.place {
-            let from = Lent { end, recall, is_on_host: window.start.place == Place::Host };
+            let from = Exported { end, recall, is_on_host: window.start.place == Place::Host };
             // SAFETY: The window and the table stay mapped until a barrier, which waits for
             // launches. The caller vouches for the destination.
             return unsafe {
@@ -204,7 +206,7 @@ impl Stages {
             };
         }
         let (mut at, from) =
-            (Position::default(), recall.map_or(Side::Placed(0), |it| Side::Lent(0, it)));
+            (Position::default(), recall.map_or(Side::Placed(0), |it| Side::Exported(0, it)));
         while !at.is_at_end(batch) {
             let pieces = addresses(&mut at, batch, [end, End::Placed(to)]);
             let pieces: ArrayVec<Piece, 128> = pieces.take(128).collect();

@@ -192,12 +192,14 @@ impl Target {
                     let request = Checked::new(head, job, &indices[words]);
                     let request = request.expect("it was checked on arrival");
                     match data(&lane.peer, &cx.gpus, request, gathered.as_ref()) {
-                        Ok(Some(Payload::None)) if !lane.stages.can_lend() => break,
+                        Ok(Some(Payload::None)) if !lane.stages.can_export() => break,
                         Ok(Some(Payload::None)) => {
-                            let (region, region_offset) =
-                                gathered.as_ref().and_then(|it| it.lent).expect("it is lent");
+                            let (region, region_offset) = gathered
+                                .as_ref()
+                                .and_then(|it| it.exported)
+                                .expect("it is exported");
                             place = Some(Job { region, region_offset, ..Job::new_zeroed() });
-                            (Head::new(Kind::DataLent, 0), Payload::None)
+                            (Head::new(Kind::DataExported, 0), Payload::None)
                         }
                         Ok(Some(payload)) => {
                             bytes += request.reach.bytes;

@@ -18,7 +18,7 @@ pub(crate) enum Defect {
     NoFence,
     /// Only a write that is announced gets a fence.
     HastySuccess,
-    /// A borrower stores what it has loaded without looking for a recall.
+    /// An importer stores what it has loaded without looking for a recall.
     NoRecall,
     /// A failover counts as progress.
     EndlessFailover,

@@ -16,22 +16,22 @@ pub(crate) enum Notice {
     /// A shm or TCP link failed, or the peer broke the protocol. Call `Workers::lose_peer`.
     PeerFailed { peer: Id, cause: Fault },
     /// After `lose_peer`: every rail is quiet. Call `close` on the peer's ledger, then
-    /// `Workers::attend`. Whatever was borrowed from the peer may be unmapped. Messages that had
+    /// `Workers::attend`. Whatever was imported from the peer may be unmapped. Messages that had
     /// arrived can still be received.
     PeerQuiet { peer: Id },
     /// After `PeerQuiet`, once those messages are gone or `Workers::forget_peer` was called: the
     /// workers hold nothing of the peer, and its id may be given back.
     PeerGone { peer: Id },
-    /// Lend this region of ours to the peer, and record the answer in `PeerState::lent`. It may repeat.
-    Lend { peer: Id, region: Id },
-    /// Ask the peer for the region behind its grant, and record the answer in `PeerState::borrowed`,
+    /// Export this region of ours to the peer, and record the answer in `PeerState::exported`. It may repeat.
+    Export { peer: Id, region: Id },
+    /// Ask the peer for the region behind its grant, and record the answer in `PeerState::imported`,
     /// or on verbs in `PeerState::keys`.
-    /// It may repeat. If the grant is dead, call `Workers::refuse_borrow`, which leaves the region open
+    /// It may repeat. If the grant is dead, call `Workers::refuse_import`, which leaves the region open
     /// to a later request.
-    Borrow { peer: Id, region: Id, grant: Id },
-    /// Let this GPU read a region that is borrowed, and record the answer in
-    /// `PeerState::gpu_loans`. It may repeat.
-    Import { peer: Id, region: Id, gpu: u32 },
+    Import { peer: Id, region: Id, grant: Id },
+    /// Let this GPU read a region that is imported, and record the answer in
+    /// `PeerState::gpu_imports`. It may repeat.
+    ImportOnGpu { peer: Id, region: Id, gpu: u32 },
     /// Call `Workers::add_staging`, unless the settings allow none.
     Stage { worker: usize, gpu: u32 },
     /// Tell the peer that a write under its grant failed.

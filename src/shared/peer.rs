@@ -10,7 +10,7 @@ use super::counters::PeerCounters;
 use super::engine::Shared;
 use crate::config::{Settings, Transport};
 use crate::error::Fault;
-use crate::gpu::GpuLoans;
+use crate::gpu::GpuImports;
 use crate::memory::grants::Grantee;
 use crate::memory::id::{Id, MAX_ENTRIES};
 use crate::memory::keys::PeerKeys;
@@ -110,16 +110,16 @@ pub(crate) struct PeerState {
     pub revoked: Words,
     /// On shm, written by the control thread: our regions, by id. A window with `READ` says that
     /// the peer has mapped the region, and `Window::REFUSED` that it cannot.
-    pub lent: Windows,
+    pub exported: Windows,
     /// On shm, written by the control thread: its regions by its ids, each as mapped here with
     /// `READ`, or `Window::REFUSED`. A GPU window's place is a GPU whose kernels reach it.
-    pub borrowed: Windows,
-    pub gpu_loans: GpuLoans,
-    /// On shm: how we take back what it copies from. Without this nothing is lent to it.
+    pub imported: Windows,
+    pub gpu_imports: GpuImports,
+    /// On shm: how we take back what it copies from. Without this nothing is exported to it.
     pub recalls: Option<Arc<Recalls>>,
     /// Until the control thread has sent it to the peer.
     pub recalls_fd: Mutex<Option<OwnedFd>>,
-    /// How it takes back what we copy from. Without this nothing is borrowed.
+    /// How it takes back what we copy from. Without this nothing is imported.
     pub peer_recalls: OnceLock<Arc<PeerRecalls>>,
     /// On verbs: its keys that no descriptor holds.
     pub keys: PeerKeys,
@@ -160,9 +160,9 @@ impl PeerState {
             recalls_fd: Mutex::new(fd),
             peer_recalls: OnceLock::new(),
             revoked: Words::new(only_if(caps.has_rdma(), terms.max_grants as usize)),
-            lent: Windows::new(only_if(caps.can_map, shared.settings.max_regions)),
-            borrowed: Windows::new(only_if(caps.can_map, terms.max_regions as usize)),
-            gpu_loans: GpuLoans::new(
+            exported: Windows::new(only_if(caps.can_map, shared.settings.max_regions)),
+            imported: Windows::new(only_if(caps.can_map, terms.max_regions as usize)),
+            gpu_imports: GpuImports::new(
                 only_if(caps.can_map, shared.settings.max_regions),
                 only_if(caps.can_map, terms.max_regions as usize),
             ),
@@ -195,7 +195,7 @@ impl PeerState {
         if self.is_on_tcp.load(Ordering::Relaxed) { Caps::SLOTS } else { self.caps }
     }
 
-    /// Makes its connection look again, after a change to what is lent, borrowed or granted.
+    /// Makes its connection look again, after a change to what is exported, imported or granted.
     pub fn attend(&self) {
         self.shared.upgrade().inspect(|shared| shared.wakers[self.home].attend(self.id.index()));
     }

@@ -147,7 +147,7 @@ impl Arena {
         let is_allowed = deed.is_some_and(|deed| match toucher {
             Toucher::Nic => deed.is_open,
             Toucher::Kernel(side) if side == deed.side => deed.is_open && deed.place != Place::Host,
-            // A borrower may read for as long as it has the mapping.
+            // An importer may read for as long as it has the mapping.
             Toucher::Kernel(_) => !is_write,
         });
         if !is_allowed {

@@ -98,10 +98,10 @@ impl Stand {
         }
     }
 
-    /// On shm: maps the table with which `lender` recalls its memory.
-    pub fn borrow_from(&self, lender: &Self) {
-        let fd = lock(&lender.state.recalls_fd).take().unwrap();
-        let table = PeerRecalls::map(fd, lender.workers.settings.max_grants).unwrap();
+    /// On shm: maps the table with which `exporter` recalls its memory.
+    pub fn import_from(&self, exporter: &Self) {
+        let fd = lock(&exporter.state.recalls_fd).take().unwrap();
+        let table = PeerRecalls::map(fd, exporter.workers.settings.max_grants).unwrap();
         self.state.peer_recalls.set(Arc::new(table)).unwrap();
     }
 
@@ -109,14 +109,14 @@ impl Stand {
         Port::new(&self.threads, depth).unwrap()
     }
 
-    /// All of an arena as one region. With `is_direct`, NICs reach it and a peer may borrow it.
+    /// All of an arena as one region. With `is_direct`, NICs reach it and a peer may import it.
     pub fn region(&mut self, arena: &Arc<Arena>, place: Place, is_direct: bool) -> Region {
         let nics = if is_direct { u64::MAX } else { 0 };
         Region::new(self.memory(arena, place, nics, &[0, ARENA_BYTES as u64]))
     }
 
     /// The arena from the first of these offsets to the last, with a segment between each two.
-    /// `nics` has a bit for each NIC that takes it, and with any bit set a peer may borrow it.
+    /// `nics` has a bit for each NIC that takes it, and with any bit set a peer may import it.
     pub fn memory(
         &mut self,
         arena: &Arc<Arena>,
@@ -147,7 +147,7 @@ impl Stand {
             segments: Segments::new(&ranges).filter(|_| ranges.len() > 1),
             len: edges[edges.len() - 1] - edges[0],
             writable: true,
-            lendable: nics != 0,
+            exportable: nics != 0,
             lkeys,
             rkeys,
             refusal: None,

@@ -32,7 +32,7 @@ pub(crate) const OVERHEAD_BYTES: usize = size_of::<Head>() + size_of::<Job>() + 
 pub(crate) enum Kind {
     /// Scatter the payload into the grant.
     Put = 1,
-    /// Copy from a region that the sender has lent into the grant.
+    /// Copy from a region that the sender has exported into the grant.
     Pull,
     /// Answer with `Data` gathered from the grant.
     Get,
@@ -46,10 +46,10 @@ pub(crate) enum Kind {
     Data,
     /// A `Put` whose payload is in the sender's staging, where the job's region and offset say.
     /// It stays there until the answer.
-    PutLent,
+    PutExported,
     /// The same for `Data`, with a job that says nothing else. It stays there until `Freed`.
-    DataLent,
-    /// The payloads of the oldest `count` of `DataLent` are read no more.
+    DataExported,
+    /// The payloads of the oldest `count` of `DataExported` are read no more.
     Freed,
 }
 
@@ -62,7 +62,7 @@ pub(crate) enum Staging {
     None,
     /// It still travels in the slot.
     InSlot,
-    /// It may also be lent, in host memory.
+    /// It may also be exported, in host memory.
     Host,
     /// Or in GPU memory.
     Device,
@@ -74,7 +74,7 @@ pub(crate) enum Refusal {
     Revoked = 1,
     Denied,
     Failed,
-    /// The destination cannot be reached from the lent region. Packing would work.
+    /// The destination cannot be reached from the exported region. Packing would work.
     Unreachable,
 }
 
@@ -141,11 +141,11 @@ pub(crate) struct Job {
     pub grant: Id,
     /// Where the batch's offsets count from, in the grant.
     pub offset: u64,
-    /// Of a `Pull`: the lent region, and where the batch's offsets count from in it.
+    /// Of a `Pull`: the exported region, and where the batch's offsets count from in it.
     pub region: Id,
     pub region_offset: u64,
     /// Of a `Pull`: the number under which its sender would recall it. Of a `Fence` that ends
-    /// a read from a lent region: the number of that loan.
+    /// a read from an exported region: the number of that export.
     pub stripe: u64,
     /// Unless the index lists ranges.
     pub grid: Grid,

@@ -3,14 +3,14 @@
 //! ```text
 //! dialler                                   listener
 //!   Hello      nonce, policy, purpose   ->
-//!                                       <-  Challenge  nonce, policy, door
+//!                                       <-  Challenge  nonce, policy, Unix name
 //!   Proof      MAC of the transcript    ->
 //!                                       <-  Welcome    MAC of the transcript
 //! ```
 //!
 //! The dialler proves itself first, so that a stranger who dials gets nothing to guess a secret
 //! against. The MAC's key is the shared secret on a control socket, and the session's key on every
-//! later one. Where there is no secret, the dialler fetches a voucher at the listener's *door*, a
+//! later one. Where there is no secret, the dialler fetches a voucher at the listener's abstract
 //! Unix socket at which the kernel tells each side who the other is. A voucher fits one transcript
 //! on one pair of TCP addresses.
 
@@ -38,8 +38,8 @@ const MAX_BODY_BYTES: usize = 128;
 /// A key, a nonce or a MAC.
 pub(crate) type Key = [u8; 32];
 
-/// Names an engine's door. It is random and public.
-pub(crate) type Door = [u8; 16];
+/// Names an engine's Unix socket. It is random and public.
+pub(crate) type UnixName = [u8; 16];
 
 /// Names one control socket, at both ends. It is no secret.
 pub(crate) type SessionId = [u8; 16];
@@ -113,10 +113,10 @@ pub(crate) enum Attachment {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Frame {
     Hello { nonce: Key, policy: Policy, purpose: Purpose },
-    Challenge { nonce: Key, policy: Policy, door: Door },
+    Challenge { nonce: Key, policy: Policy, unix: UnixName },
     Proof(Key),
     Welcome(Key),
-    Knock { ticket: Key },
+    AskVoucher { ticket: Key },
     Voucher(Key),
     Refusal(Refusal),
 }
@@ -237,13 +237,13 @@ impl Trust {
 /// What a listening engine answers with.
 pub(crate) struct Gate {
     pub trust: Trust,
-    pub door: Door,
+    pub unix: UnixName,
     /// Random, and never leaves the engine.
     pub voucher_key: Key,
 }
 
 impl Gate {
-    /// The answer to a knock by a process of the same user.
+    /// The answer to a request by a process of the same user.
     pub fn voucher(&self, ticket: &Key) -> Key {
         derive(&self.voucher_key, "voucher", ticket)
     }
@@ -261,8 +261,8 @@ pub(crate) struct Keys {
 /// What the dialler does next.
 pub(crate) enum DialStep {
     Send(Frame),
-    /// Checks that the door is this user's, sends the frame there, and feeds the answer back.
-    Knock(Door, Frame),
+    /// Checks that the Unix socket is this user's, sends the frame there, and feeds the answer back.
+    AskVoucher(UnixName, Frame),
     Done(Keys),
 }
 
@@ -274,8 +274,8 @@ pub(crate) struct Dialler {
 }
 
 enum Dialling {
-    Greeted,
-    Knocked,
+    SentHello,
+    AwaitsVoucher,
     Proved(Key),
     Over,
 }
@@ -287,23 +287,23 @@ impl Dialler {
         let hello = Frame::Hello { nonce, policy: trust.policy(), purpose };
         let mut transcript = Transcript { frames: Sha256::new(), addresses };
         transcript.add(&hello);
-        (Self { trust, transcript, state: Dialling::Greeted }, hello)
+        (Self { trust, transcript, state: Dialling::SentHello }, hello)
     }
 
-    /// Only the door's answer may be passed with `is_from_door`.
-    pub fn receive(&mut self, frame: &Frame, is_from_door: bool) -> Result<DialStep, Failure> {
-        let key = match (mem::replace(&mut self.state, Dialling::Over), frame, is_from_door) {
+    /// Only the Unix socket's answer may be passed with `is_from_unix`.
+    pub fn receive(&mut self, frame: &Frame, is_from_unix: bool) -> Result<DialStep, Failure> {
+        let key = match (mem::replace(&mut self.state, Dialling::Over), frame, is_from_unix) {
             (_, &Frame::Refusal(refusal), _) => return Err(Failure::Refused(refusal)),
-            (Dialling::Greeted, &Frame::Challenge { policy, door, .. }, false) => {
+            (Dialling::SentHello, &Frame::Challenge { policy, unix, .. }, false) => {
                 self.transcript.add(frame);
                 let Some(key) = self.trust.shared_key(self.trust.policy(), policy)? else {
-                    self.state = Dialling::Knocked;
+                    self.state = Dialling::AwaitsVoucher;
                     let ticket = self.transcript.ticket();
-                    return Ok(DialStep::Knock(door, Frame::Knock { ticket }));
+                    return Ok(DialStep::AskVoucher(unix, Frame::AskVoucher { ticket }));
                 };
                 key
             }
-            (Dialling::Knocked, &Frame::Voucher(key), true) => key,
+            (Dialling::AwaitsVoucher, &Frame::Voucher(key), true) => key,
             (Dialling::Proved(key), Frame::Welcome(proof), false) => {
                 return match self.transcript.is_proved(&key, LISTENER, proof) {
                     true => Ok(DialStep::Done(self.transcript.keys(&key, DIALLER, LISTENER))),
@@ -352,7 +352,7 @@ impl Listener {
                     ),
                 };
                 let shared = trust.shared_key(policy, trust.policy())?;
-                let challenge = Frame::Challenge { nonce, policy: trust.policy(), door: gate.door };
+                let challenge = Frame::Challenge { nonce, policy: trust.policy(), unix: gate.unix };
                 self.transcript.add(frame);
                 self.transcript.add(&challenge);
                 let key = shared.unwrap_or_else(|| gate.voucher(&self.transcript.ticket()));

@@ -33,7 +33,7 @@ fn a_descriptor_of_version_1_reads_as_it_always_has() {
         len: 4096,
         rights: Rights::READ | Rights::WRITE,
         on_gpu: true,
-        lendable: true,
+        exportable: true,
         region: Id(0x10_0002),
         offset: 512,
         keys: vec![
@@ -58,7 +58,10 @@ fn numbers() -> impl Strategy<Value = u64> {
 fn descriptors() -> impl Strategy<Value = Descriptor> {
     let keys = vec(any::<(u64, u32)>().prop_map(|(address, key)| Keyed { address, key }), 0..10);
     (any::<([u8; 16], [u64; 5], u8, [bool; 2])>(), keys).prop_map(
-        |((issuer, [connection, grant, region, len, offset], rights, [on_gpu, lendable]), keys)| {
+        |(
+            (issuer, [connection, grant, region, len, offset], rights, [on_gpu, exportable]),
+            keys,
+        )| {
             Descriptor {
                 issuer,
                 connection,
@@ -66,7 +69,7 @@ fn descriptors() -> impl Strategy<Value = Descriptor> {
                 len,
                 rights: Rights::from_bits_truncate(rights),
                 on_gpu,
-                lendable,
+                exportable,
                 region: Id(region),
                 offset: offset.min(u64::MAX - len),
                 keys,

@@ -27,7 +27,7 @@ pub(super) enum Command {
         cause: Fault,
         is_drained: bool,
     },
-    RefuseBorrow(Id, Id),
+    RefuseImport(Id, Id),
     Flush(Id, Garbage),
     LosePeer(Id, Fault),
     ForgetPeer(Id),
@@ -71,8 +71,8 @@ impl Command {
             Self::ShutRail { peer, rail, cause, is_drained } => {
                 all.with_conn(peer, |conn, _| conn.shut_rail(rail, cause, is_drained));
             }
-            Self::RefuseBorrow(peer, grant) => {
-                all.with_conn(peer, |conn, cx| conn.refuse_borrow(cx, grant));
+            Self::RefuseImport(peer, grant) => {
+                all.with_conn(peer, |conn, cx| conn.refuse_import(cx, grant));
             }
             Self::Flush(peer, waiter) => {
                 let displaced = match tasks.of(peer, cx.now) {

@@ -171,10 +171,10 @@ impl Workers {
         self.send(peer.home, Command::ShutRail { peer: peer.id, rail, cause, is_drained: true });
     }
 
-    /// Answers a `Notice::Borrow` whose grant is dead: the reads that wait for it fail. Those
+    /// Answers a `Notice::Import` whose grant is dead: the reads that wait for it fail. Those
     /// that wait under other grants ask again.
-    pub fn refuse_borrow(&self, peer: &PeerState, grant: Id) {
-        self.send(peer.home, Command::RefuseBorrow(peer.id, grant));
+    pub fn refuse_import(&self, peer: &PeerState, grant: Id) {
+        self.send(peer.home, Command::RefuseImport(peer.id, grant));
     }
 
     /// Waits, for the `linger` time at most, until what was sent to a peer would survive a close.
@@ -207,7 +207,7 @@ impl Workers {
         self.send(peer.home, Command::ForgetPeer(peer.id));
     }
 
-    /// Returns `garbage` once no copy uses a `borrowed` window that was closed before this call.
+    /// Returns `garbage` once no copy uses an `imported` window that was closed before this call.
     pub fn barrier(&self, peer: &PeerState, garbage: Garbage) {
         self.send(peer.home, Command::Barrier(garbage));
     }

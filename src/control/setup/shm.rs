@@ -21,7 +21,7 @@ pub(super) struct ShmSetup {
 impl Setup for ShmSetup {
     fn advance(&mut self, cx: &mut SetupContext<'_>) -> Result<Option<Links>, String> {
         if !std::mem::replace(&mut self.has_begun, true) && cx.dialled.is_some() {
-            let socket = Socket::to_door(cx.peer.door).map_err(|error| match error.kind() {
+            let socket = Socket::to_unix(cx.peer.unix).map_err(|error| match error.kind() {
                 io::ErrorKind::ConnectionRefused => {
                     "no Unix socket reaches it, as from another network namespace".to_owned()
                 }

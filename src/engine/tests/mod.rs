@@ -1,15 +1,15 @@
 //! Engines in one process. Their pollers sleep when idle, so many can run at once.
 
-mod door;
 mod grants;
+mod handshake;
 mod inline;
 mod keys;
-mod lending;
 mod memory;
 mod nonblocking;
 mod peers;
 mod rails;
 mod repair;
+mod sharing;
 mod waiting;
 
 use std::io::{Read as _, Write as _};

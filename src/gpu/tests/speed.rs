@@ -44,7 +44,7 @@ fn batches_us(copier: &mut dyn Copier, batches: &[Batch<'_>], from: Side, to: Si
             // SAFETY: The pieces are within allocations that outlive the wait.
             ticket = unsafe {
                 match from {
-                    Side::Placed(_) | Side::Lent(..) => copier.copy_unordered(batch, from, to),
+                    Side::Placed(_) | Side::Exported(..) => copier.copy_unordered(batch, from, to),
                     Side::Packed(_) => copier.copy(batch, from, to),
                 }
             }
@@ -73,7 +73,12 @@ fn kernel_speeds_on_gpu() {
     let recalls = std::sync::Arc::new(crate::memory::recall::tests::table().1);
     let _pinned = device.pin_recalls(&recalls).unwrap();
     let routes = [
-        ("from a lender", (from, to), Side::Lent(from, recalls.of_stripe(0)), Side::Placed(to)),
+        (
+            "from an exporter",
+            (from, to),
+            Side::Exported(from, recalls.of_stripe(0)),
+            Side::Placed(to),
+        ),
         ("device to device", (from, to), Side::Placed(from), Side::Placed(to)),
         ("gather to host", (from, pinned), Side::Placed(from), Side::Packed(pinned)),
         ("scatter from host", (pinned, to), Side::Packed(pinned), Side::Placed(to)),

@@ -1,4 +1,4 @@
-//! What arrives on sockets: the handshake, control messages with their cards, and TCP's slots.
+//! What arrives on sockets: the handshake, control messages with their addresses, and TCP's slots.
 
 use super::Input;
 use crate::config::VerbsSettings;
@@ -23,8 +23,8 @@ pub(super) fn read(input: &[u8]) {
         1 => dial(trust, input.0),
         2 => assert!(!matches!(Seal::new(&[1; 32]).open::<()>(input.0), Ok(Some(_))), "a forgery"),
         3 => {
-            if let Some(card) = control::testkit::read_body(input.0) {
-                endpoint().connect(&card).ok();
+            if let Some(address) = control::testkit::read_body(input.0) {
+                endpoint().connect(&address).ok();
             }
         }
         _ => slots(input),
@@ -61,7 +61,7 @@ fn nonce(stream: &[u8]) -> [u8; 32] {
 }
 
 fn listen(trust: Trust, stream: &[u8]) {
-    let gate = Gate { trust, door: [2; 16], voucher_key: [3; 32] };
+    let gate = Gate { trust, unix: [2; 16], voucher_key: [3; 32] };
     let mut listener = Listener::new(nonce(stream), String::new());
     for frame in frames(stream) {
         let outcome = listener.receive(&frame, &gate, |id| (id[0] == 0).then_some([4; 32]));
@@ -71,11 +71,11 @@ fn listen(trust: Trust, stream: &[u8]) {
 
 fn dial(trust: Trust, stream: &[u8]) {
     let mut dialler = Dialler::new(trust, Purpose::Control, nonce(stream), String::new()).0;
-    let mut is_from_door = false;
+    let mut is_from_unix = false;
     for frame in frames(stream) {
-        let step = dialler.receive(&frame, is_from_door);
+        let step = dialler.receive(&frame, is_from_unix);
         assert!(!matches!(step, Ok(DialStep::Done(_))), "a stranger was believed");
-        is_from_door = matches!(step, Ok(DialStep::Knock(..)));
+        is_from_unix = matches!(step, Ok(DialStep::AskVoucher(..)));
     }
 }
 
@@ -103,11 +103,13 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = vec![vec![4, 2, 3, 90, 1, 9, 2, 249, 7, 3, 250, 14, 0]];
     for (at, policy) in [(0, Policy::Secret), (5, Policy::SameUser), (10, Policy::Anyone)] {
         let hello = Frame::Hello { nonce, policy, purpose: Purpose::Control }.encode();
-        let challenge = Frame::Challenge { nonce, policy, door: [7; 16] }.encode();
+        let challenge = Frame::Challenge { nonce, policy, unix: [7; 16] }.encode();
         seeds.push([vec![at], hello, Frame::Proof(key).encode()].concat());
         seeds.push([vec![at + 1], challenge, Frame::Welcome(key).encode()].concat());
     }
     seeds.push([vec![2], Seal::new(&key).close(&"another key")].concat());
-    seeds.extend(control::testkit::bodies(endpoint().card()).map(|body| [vec![3], body].concat()));
+    seeds.extend(
+        control::testkit::bodies(endpoint().address()).map(|body| [vec![3], body].concat()),
+    );
     seeds
 }

@@ -189,20 +189,20 @@ impl Script {
             (stand.peer.grant(regions[region].slice(lot.range()), rights).unwrap(), lot)
         });
         if transport == Transport::Shm {
-            stand.borrow_from(&stand);
+            stand.import_from(&stand);
         }
         for (index, region) in regions.iter().enumerate() {
             let place = region.place();
             let start = Spot { address: arena.address() + filled(1, place).start, place };
             let window = Window { start: start.into(), len: GRANT_BYTES, rights: Rights::READ };
-            stand.state.borrowed.open(first_id(index as u8), window);
-            stand.state.lent.open(region.memory().id, window);
+            stand.state.imported.open(first_id(index as u8), window);
+            stand.state.exported.open(region.memory().id, window);
         }
         let descriptor = Descriptor {
             issuer: stand.state.instances.1,
             len: 1 << 16,
             rights: Rights::all(),
-            lendable: false,
+            exportable: false,
             ..grants[0].0.descriptor().clone()
         };
         let mut script = Self {
@@ -309,8 +309,8 @@ impl Script {
                     workers.rail_drained(state, rail);
                     self.add_primary();
                 }
-                Notice::Import { region, gpu, .. } => {
-                    state.gpu_loans.open(gpu, region, Window::REFUSED);
+                Notice::ImportOnGpu { region, gpu, .. } => {
+                    state.gpu_imports.open(gpu, region, Window::REFUSED);
                     state.attend();
                 }
                 Notice::PeerQuiet { .. } => state.ledger.close(),
@@ -369,19 +369,19 @@ fn frames(input: &mut Input<'_>) -> Vec<u8> {
 
 /// A slot whose parts are in their places.
 fn slot(input: &mut Input<'_>) -> Vec<u8> {
-    use Kind::{Ack, Data, DataLent, Fence, Freed, Get, Pull, Put, PutLent, Refused};
+    use Kind::{Ack, Data, DataExported, Fence, Freed, Get, Pull, Put, PutExported, Refused};
     let choice = input.byte();
     let kind = [Put, Put, Pull, Get, Fence, Ack, Refused, Data][usize::from(choice % 8)];
     let kind = match (kind, choice >> 6) {
-        (Put, 3) => PutLent,
-        (Data, 3) => DataLent,
+        (Put, 3) => PutExported,
+        (Data, 3) => DataExported,
         (Ack, 3) => Freed,
         _ => kind,
     };
     let mut head = Head::new(kind, (input.byte() % 5).into());
     [head.ranges, head.lazy, head.streaming] = [8, 16, 32].map(|bit| choice & bit != 0);
     let mut rest = Vec::new();
-    let payload_bytes = if matches!(kind, Put | PutLent | DataLent | Pull | Get | Fence) {
+    let payload_bytes = if matches!(kind, Put | PutExported | DataExported | Pull | Get | Fence) {
         let (grant, region) = (first_id(input.byte()), first_id(input.byte()));
         let [offset, region_offset, source, destination, source_stride, destination_stride, len] =
             std::array::from_fn(|_| input.number());

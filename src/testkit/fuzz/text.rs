@@ -49,7 +49,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         len: 4,
         rights: Rights::all(),
         on_gpu: false,
-        lendable: true,
+        exportable: true,
         region: Id(5),
         offset: 6,
         keys: vec![Keyed { address: 7, key: 8 }],

@@ -324,7 +324,7 @@ impl World {
         self.lose_peer(side, Fault::PeerClosed);
         self.until("the peers to go", |world| {
             let is_over = |side: usize| {
-                world.plane.desks[side].is_peer_gone || world.sides[side].life == Life::Stopped
+                world.plane.sides[side].is_peer_gone || world.sides[side].life == Life::Stopped
             };
             (0..2).all(is_over)
         });

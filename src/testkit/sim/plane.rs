@@ -38,7 +38,7 @@ pub(super) enum Event {
     Deny {
         grant: Id,
     },
-    Lend {
+    Export {
         region: Id,
     },
     Answer {
@@ -58,12 +58,12 @@ pub(super) struct Rail {
 
 /// One side's control thread.
 #[derive(Default)]
-pub(super) struct Desk {
+pub(super) struct ControlSide {
     events: VecDeque<(u64, Event)>,
     rails: BTreeMap<u32, Rail>,
-    lent: Vec<Id>,
+    exported: Vec<Id>,
     tables: Vec<Arc<RemoteKeys>>,
-    /// The buffers of its workers' staging that the peer may borrow, and the memory of all.
+    /// The buffers of its workers' staging that the peer may import, and the memory of all.
     buffers: BTreeMap<Id, Window>,
     staging: Vec<Arc<Vec<u128>>>,
     pub is_peer_gone: bool,
@@ -71,7 +71,7 @@ pub(super) struct Desk {
 
 #[derive(Default)]
 pub(super) struct Plane {
-    pub desks: [Desk; 2],
+    pub sides: [ControlSide; 2],
     last_rail: u32,
     build_at_ns: u64,
 }
@@ -84,7 +84,7 @@ impl World {
     /// A side's control thread sees this a little later, and after all that is already on its way.
     pub(super) fn post(&mut self, side: usize, event: Event) {
         let due_ns = self.now_ns + self.control_delay_ns();
-        self.plane.desks[side].events.push_back((due_ns, event));
+        self.plane.sides[side].events.push_back((due_ns, event));
     }
 
     fn control_delay_ns(&mut self) -> u64 {
@@ -101,13 +101,13 @@ impl World {
             let spec = RailSpec { id: 1, link, nics: None, worker: None };
             side.stand.workers.add_rail(&side.stand.state, spec).unwrap();
         }
-        (0..2).for_each(|side| self.sides[side].stand.borrow_from(&self.sides[1 - side].stand));
-        // A run is too short to get far with staging that it has yet to ask for and lend.
+        (0..2).for_each(|side| self.sides[side].stand.import_from(&self.sides[1 - side].stand));
+        // A run is too short to get far with staging that it has yet to ask for and export.
         for side in 0..2 {
             if self.scenario.gpu_polls.is_some() && !one_in(&mut self.random, 4) {
                 self.stage(side, self.sides[side].stand.state.home, 0);
-                let buffers: Vec<_> = self.plane.desks[side].buffers.keys().copied().collect();
-                buffers.into_iter().for_each(|region| self.lend(side, region));
+                let buffers: Vec<_> = self.plane.sides[side].buffers.keys().copied().collect();
+                buffers.into_iter().for_each(|region| self.export(side, region));
             }
         }
     }
@@ -120,8 +120,8 @@ impl World {
             }
         }
         let mut work = 0;
-        while self.plane.desks[side].events.front().is_some_and(|(due, _)| *due <= self.now_ns)
-            && let Some((_, event)) = self.plane.desks[side].events.pop_front()
+        while self.plane.sides[side].events.front().is_some_and(|(due, _)| *due <= self.now_ns)
+            && let Some((_, event)) = self.plane.sides[side].events.pop_front()
         {
             self.handle(side, event);
             work += 1;
@@ -144,7 +144,7 @@ impl World {
 
     /// Builds one link that is missing and would pass its probe.
     fn build_link(&mut self) -> Option<()> {
-        let (rails, nics) = (&self.plane.desks[0].rails, self.scenario.nics);
+        let (rails, nics) = (&self.plane.sides[0].rails, self.scenario.nics);
         let is_primary = !rails.values().any(|rail| rail.is_primary);
         let sound = self.berths().filter(|berth| (0..2).all(|at| self.is_sound(at, berth % nics)));
         let is_taken = |berth: &usize| rails.values().any(|rail| rail.berth == *berth);
@@ -152,8 +152,9 @@ impl World {
         let [near, far] = [0, 1].map(|side| self.sides[side].stand.nics[berth % nics].endpoint());
         // A NIC may be refusing a post.
         let (near, far) = (near.ok()?, far.ok()?);
-        let cards = [near.card(), far.card()];
-        let (near, far) = (near.connect(&cards[1]).unwrap(), far.connect(&cards[0]).unwrap());
+        let addresses = [near.address(), far.address()];
+        let (near, far) =
+            (near.connect(&addresses[1]).unwrap(), far.connect(&addresses[0]).unwrap());
         self.plane.last_rail += 1;
         let id = self.plane.last_rail;
         let rail = Rail { berth, is_primary, is_quiet_here: false, is_quiet_there: false };
@@ -170,7 +171,7 @@ impl World {
     /// Whether every link is up at both ends, and nothing is on its way.
     pub(super) fn is_connected(&self) -> bool {
         let is_whole = |side: usize| {
-            let Desk { events, rails, .. } = &self.plane.desks[side];
+            let ControlSide { events, rails, .. } = &self.plane.sides[side];
             let up = self.sides[side].stand.state.counters.rails_up.get();
             events.is_empty()
                 && up == rails.len() as u64
@@ -190,7 +191,7 @@ impl World {
                 state.attend();
                 self.post(side, Event::Forget);
             }
-            Event::Notice(Notice::PeerGone { .. }) => self.plane.desks[side].is_peer_gone = true,
+            Event::Notice(Notice::PeerGone { .. }) => self.plane.sides[side].is_peer_gone = true,
             Event::Notice(Notice::Retired { .. }) => state.ledger.collect(),
             Event::Forget => workers.forget_peer(&state),
             Event::Nic(nic) => self.take_nic_events(side, nic),
@@ -207,7 +208,7 @@ impl World {
                 workers
                     .add_rail(&state, RailSpec { id, link, nics: Some((nic, nic)), worker })
                     .unwrap();
-                self.plane.desks[side].rails.insert(id, rail);
+                self.plane.sides[side].rails.insert(id, rail);
             }
             Event::Notice(Notice::RailDown { rail, cause, .. }) => {
                 self.trace(format_args!("side {side} has rail {rail} down: {cause}"));
@@ -218,45 +219,45 @@ impl World {
                 workers.rail_drained(&state, rail);
                 self.close_rail(side, rail, |rail| rail.is_quiet_there = true);
             }
-            Event::Notice(Notice::Lend { region, .. }) => self.lend(side, region),
+            Event::Notice(Notice::Export { region, .. }) => self.export(side, region),
             Event::Notice(Notice::Stage { worker, gpu }) => self.stage(side, worker, gpu),
-            Event::Notice(Notice::Import { region, gpu, .. }) => {
-                if state.gpu_loans.get(gpu, region).is_none() {
+            Event::Notice(Notice::ImportOnGpu { region, gpu, .. }) => {
+                if state.gpu_imports.get(gpu, region).is_none() {
                     let is_refused = one_in(&mut self.random, 4);
                     let window =
                         if is_refused { Window::REFUSED } else { self.window(other, region) };
                     self.count(if is_refused { "import refused" } else { "import" });
-                    state.gpu_loans.open(gpu, region, window);
+                    state.gpu_imports.open(gpu, region, window);
                 }
                 state.attend();
             }
-            Event::Notice(Notice::Borrow { region, grant, .. }) => {
+            Event::Notice(Notice::Import { region, grant, .. }) => {
                 self.post(other, Event::Ask { region, grant });
             }
             Event::Ask { region, grant } => match state.ledger.window(grant) {
-                Some(_) => self.lend(side, region),
+                Some(_) => self.export(side, region),
                 None => self.post(other, Event::Deny { grant }),
             },
-            Event::Deny { grant } => workers.refuse_borrow(&state, grant),
-            Event::Lend { region } if state.transport == Transport::Verbs => {
+            Event::Deny { grant } => workers.refuse_import(&state, grant),
+            Event::Export { region } if state.transport == Transport::Verbs => {
                 let memory = self.sides[other].memory(region);
                 let ranges: Vec<_> = memory.view(0).parts(memory.len).collect();
                 let (nics, keys) = memory.rkeys.all();
                 let (table, nics) = (state.keys.of(region), (nics, self.scenario.nics));
                 assert!(table.fill(Segments::new(&ranges).unwrap(), nics, &keys, 0));
-                self.plane.desks[side].tables.push(table);
+                self.plane.sides[side].tables.push(table);
                 self.count("table of keys");
                 state.attend();
             }
-            Event::Lend { region } => {
+            Event::Export { region } => {
                 let window = self.map(other, region);
-                state.borrowed.open(region, window);
+                state.imported.open(region, window);
                 state.attend();
                 self.post(other, Event::Answer { region, is_mapped: window != Window::REFUSED });
             }
             Event::Answer { region, is_mapped } => {
                 let rights = if is_mapped { Rights::READ } else { Rights::NONE };
-                state.lent.open(region, Window { rights, ..Window::REFUSED });
+                state.exported.open(region, Window { rights, ..Window::REFUSED });
                 state.attend();
             }
             Event::Notice(Notice::Garbage(_) | Notice::WriteFailed { .. }) => {}
@@ -265,7 +266,7 @@ impl World {
 
     fn take_nic_events(&mut self, side: usize, nic: usize) {
         let stand = &self.sides[side].stand;
-        let rails = self.plane.desks[side].rails.iter();
+        let rails = self.plane.sides[side].rails.iter();
         let on_nic = rails.filter(|(_, rail)| rail.berth % self.scenario.nics == nic);
         for event in stand.nics[nic].events() {
             match event {
@@ -279,15 +280,15 @@ impl World {
     }
 
     fn close_rail(&mut self, side: usize, id: u32, note: impl FnOnce(&mut Rail)) {
-        let rails = &mut self.plane.desks[side].rails;
+        let rails = &mut self.plane.sides[side].rails;
         note(rails.get_mut(&id).expect("a rail goes down once at each end"));
         rails.retain(|_, rail| !(rail.is_quiet_here && rail.is_quiet_there));
     }
 
-    fn lend(&mut self, side: usize, region: Id) {
-        if !self.plane.desks[side].lent.contains(&region) {
-            self.plane.desks[side].lent.push(region);
-            self.post(1 - side, Event::Lend { region });
+    fn export(&mut self, side: usize, region: Id) {
+        if !self.plane.sides[side].exported.contains(&region) {
+            self.plane.sides[side].exported.push(region);
+            self.post(1 - side, Event::Export { region });
         }
     }
 
@@ -306,7 +307,7 @@ impl World {
             }
         });
         let ((mut staging, memory), desk) =
-            (fake::staging(len, engines), &mut self.plane.desks[side]);
+            (fake::staging(len, engines), &mut self.plane.sides[side]);
         desk.staging.push(memory);
         if self.scenario.transport == Transport::Shm {
             let buffers = [(staging.host, Place::Host), (staging.device, Place::Gpu(gpu))];
@@ -324,7 +325,7 @@ impl World {
 
     /// All of a side's region, for its peer to read.
     fn window(&self, owner: usize, region: Id) -> Window {
-        self.plane.desks[owner].buffers.get(&region).copied().unwrap_or_else(|| {
+        self.plane.sides[owner].buffers.get(&region).copied().unwrap_or_else(|| {
             let memory = self.sides[owner].memory(region);
             // SAFETY: A side keeps its regions until the world ends.
             unsafe { Window::new(memory.view(0), memory.len, Rights::READ) }

@@ -82,7 +82,7 @@ fn gpus_on_one_host_keep_the_guarantees() {
     let count = number_in("SPINLANE_TEST_SEEDS").map_or(80, |count| count as usize / 5);
     let seeds = (FEWEST_SEEDS..).filter(is_wanted).take(count);
     let all: Tally = seeds.flat_map(|seed| pass(seed, false)).collect();
-    for event in ["lent payload", "pull from host", "import", "import refused", "layers"] {
+    for event in ["exported payload", "pull from host", "import", "import refused", "layers"] {
         assert!(count < 80 || all.contains_key(event), "no seed reached `{event}`");
     }
 }

@@ -175,7 +175,7 @@ impl World {
 
     fn region_for_transfer(&mut self, side: usize) -> Region {
         let region = self.region(side);
-        let is_twin = |twin: &&Region| region.memory().lendable && twin.place() == region.place();
+        let is_twin = |twin: &&Region| region.memory().exportable && twin.place() == region.place();
         self.sides[side].segmented.iter().find(is_twin).cloned().unwrap_or(region)
     }
 

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use super::address::{FULL_MEMBER, QpAddress};
 use super::alarm::Alarm;
-use super::card::{FULL_MEMBER, LaneCard};
 use super::inbox::Inbox;
 use super::link::{Hardware, VerbsLink};
 use super::outbox::Outbox;
 use super::send_queue::{RESERVED_REQUESTS, SendQueue};
-use super::{Card, LANES, MAX_SLOTS, NOTE_RECEIVES, Slots, Source, VerbsNic};
+use super::{EndpointAddress, LANES, MAX_SLOTS, NOTE_RECEIVES, Slots, Source, VerbsNic};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
@@ -88,7 +88,7 @@ impl LaneSizes {
 /// Our end of a link that is not connected yet. Its receives are posted.
 pub(crate) struct Endpoint {
     hardware: Hardware,
-    card: Card,
+    address: EndpointAddress,
     gid_index: u8,
     sizes: [LaneSizes; 2],
     inboxes: [Inbox; 2],
@@ -152,8 +152,8 @@ impl Endpoint {
             })?;
         }
 
-        let lane_card = |pair: usize| -> Result<_> {
-            Ok(LaneCard {
+        let qp_address = |pair: usize| -> Result<_> {
+            Ok(QpAddress {
                 pair_number: hardware.queues.number(pair),
                 first_packet: nic.device.first_packet()?,
                 slots: sizes[pair].slots,
@@ -161,7 +161,7 @@ impl Endpoint {
             })
         };
         let mtu_bytes = port.mtu_bytes.min(nic.settings.mtu_bytes.unwrap_or(u32::MAX));
-        let card = Card {
+        let address = EndpointAddress {
             gid: gid.value,
             gid_kind: gid.kind,
             lid: port.lid,
@@ -172,22 +172,22 @@ impl Endpoint {
             mtu_bytes: 1 << mtu_bytes.max(256).ilog2(),
             max_message_bytes: port.max_message_bytes,
             reads_in: read_depth(nic, nic.limits.max_reads_in),
-            lanes: [lane_card(0)?, lane_card(1)?],
+            lanes: [qp_address(0)?, qp_address(1)?],
             scratch: (hardware.scratch.remote().address, hardware.scratch.remote().key),
         };
-        Ok(Self { hardware, card, gid_index: gid.index, sizes, inboxes, send_slots })
+        Ok(Self { hardware, address, gid_index: gid.index, sizes, inboxes, send_slots })
     }
 
     /// What the peer needs to connect to this end.
-    pub fn card(&self) -> Card {
-        self.card
+    pub fn address(&self) -> EndpointAddress {
+        self.address
     }
 
     /// Connects to the end that `peer` describes. Send nothing until that end has connected too.
     ///
     /// On Ethernet this resolves the peer's address, which can block for seconds.
-    pub fn connect(mut self, peer: &Card) -> Result<VerbsLink> {
-        let (nic, ours) = (self.hardware.alarm.nic.clone(), self.card);
+    pub fn connect(mut self, peer: &EndpointAddress) -> Result<VerbsLink> {
+        let (nic, ours) = (self.hardware.alarm.nic.clone(), self.address);
         let action = format_args!("connect {} to {}", nic.name(), peer.gid.to_canonical());
         if !peer.is_well_formed() {
             let cause = "the peer's description of its queue pairs is malformed";

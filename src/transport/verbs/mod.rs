@@ -1,6 +1,6 @@
 //! RDMA over two reliable connected queue pairs a link, one for each lane.
 //!
-//! The cold side is [`nic`], [`card`], [`endpoint`] and [`stop`]. The hot side is [`link`], which is made of
+//! The cold side is [`nic`], [`address`], [`endpoint`] and [`stop`]. The hot side is [`link`], which is made of
 //! a [`send_queue`], an [`outbox`] and an [`inbox`] for each lane.
 //!
 //! # Credits
@@ -13,9 +13,9 @@
 //! it holds half of a lane's credits until that receive is posted again. So no more than two notes
 //! a lane are ever under way, and the message lane keeps that many spare receives.
 
+mod address;
 mod alarm;
 mod alarms;
-mod card;
 mod endpoint;
 mod inbox;
 mod link;
@@ -28,7 +28,7 @@ mod stop;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 
-pub(crate) use card::Card;
+pub(crate) use address::EndpointAddress;
 pub(crate) use endpoint::{Endpoint, slot_bytes};
 pub(crate) use link::VerbsLink;
 pub(crate) use nic::{NicEvent, Registration, VerbsNic};

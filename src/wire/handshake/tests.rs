@@ -10,7 +10,7 @@ fn secret(text: &str) -> Trust {
 }
 
 fn gate(trust: Trust) -> Gate {
-    Gate { trust, door: [3; 16], voucher_key: [4; 32] }
+    Gate { trust, unix: [3; 16], voucher_key: [4; 32] }
 }
 
 /// Runs a handshake to its end, and gives every frame on the socket to `meddle` first.
@@ -27,7 +27,7 @@ fn shake(
         let (mut reply, outcome) = listener.receive(&frame, gate, known)?;
         meddle(&mut reply);
         let mut step = dialler.receive(&reply, false)?;
-        if let DialStep::Knock(_, Frame::Knock { ticket }) = step {
+        if let DialStep::AskVoucher(_, Frame::AskVoucher { ticket }) = step {
             step = dialler.receive(&Frame::Voucher(gate.voucher(&ticket)), true)?;
         }
         match (step, outcome) {
@@ -66,10 +66,10 @@ fn a_voucher_fits_only_its_own_socket() {
 }
 
 #[test]
-fn a_voucher_counts_only_from_the_door() {
+fn a_voucher_counts_only_from_the_unix_socket() {
     let (mut dialler, _) = Dialler::new(Trust::SameUser, Purpose::Control, [1; 32], String::new());
-    let challenge = Frame::Challenge { nonce: [2; 32], policy: Policy::Anyone, door: [3; 16] };
-    assert!(matches!(dialler.receive(&challenge, false), Ok(DialStep::Knock(..))));
+    let challenge = Frame::Challenge { nonce: [2; 32], policy: Policy::Anyone, unix: [3; 16] };
+    assert!(matches!(dialler.receive(&challenge, false), Ok(DialStep::AskVoucher(..))));
     assert_eq!(dialler.receive(&Frame::Voucher([0; 32]), false).err(), Some(Failure::Garbage));
 }
 
@@ -86,8 +86,8 @@ fn a_changed_frame_fails_the_proof() {
     };
     assert_eq!(run(&mut in_hello), wrong);
     let mut in_challenge = |frame: &mut Frame| {
-        if let Frame::Challenge { door, .. } = frame {
-            door[0] ^= 1;
+        if let Frame::Challenge { unix, .. } = frame {
+            unix[0] ^= 1;
         }
     };
     assert_eq!(run(&mut in_challenge), wrong);

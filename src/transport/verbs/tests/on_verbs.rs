@@ -128,7 +128,7 @@ mod test_links {
                 devices.tick();
             }
         };
-        let gids = || devices.nics.each_ref().map(|nic| Some(nic.endpoint().ok()?.card().gid));
+        let gids = || devices.nics.each_ref().map(|nic| Some(nic.endpoint().ok()?.address().gid));
         let (before, mut rig) = (gids(), Rig::new(&devices, 4));
         test_link(2, "down");
         let undo = Undo("up");

@@ -78,8 +78,8 @@ fn more_reads_than_the_peer_serves() {
         [16, 1].map(|read_depth| (<_>::default(), VerbsSettings { read_depth, ..cramped() })),
     );
     let [a, b] = [0, 1].map(|end| fakes.nic(end).endpoint().unwrap());
-    let cards = [a.card(), Card { reads_in: 16, ..b.card() }];
-    let links = [a.connect(&cards[1]).unwrap(), b.connect(&cards[0]).unwrap()];
+    let addresses = [a.address(), EndpointAddress { reads_in: 16, ..b.address() }];
+    let links = [a.connect(&addresses[1]).unwrap(), b.connect(&addresses[0]).unwrap()];
     let mut rig = Rig { network: &fakes, links, random: fastrand::Rng::with_seed(0) };
     let (local, remote) = (rig.area(0, 8), rig.area(1, 8));
     (0..10).for_each(|_| rig.post(Direction::Read, whole(8), &local, &remote));

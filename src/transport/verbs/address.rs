@@ -13,7 +13,7 @@ pub(super) const FULL_MEMBER: u16 = 0x8000;
 
 /// One end of a link. It holds values and never table indexes, which mean nothing elsewhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct EndpointAddress {
     pub(super) gid: Ipv6Addr,
     #[serde(with = "GidKindOnWire")]
     pub(super) gid_kind: GidKind,
@@ -25,7 +25,7 @@ pub(crate) struct Card {
     pub(super) max_message_bytes: u32,
     /// How many of the peer's reads this end serves at once.
     pub(super) reads_in: u8,
-    pub(super) lanes: [LaneCard; 2],
+    pub(super) lanes: [QpAddress; 2],
     /// The address and rkey of one packet's worth of memory, for probes.
     pub(super) scratch: (u64, u32),
 }
@@ -40,7 +40,7 @@ enum GidKindOnWire {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct LaneCard {
+pub(super) struct QpAddress {
     pub pair_number: u32,
     pub first_packet: u32,
     /// The receives that are posted, and so the peer's first credits.
@@ -48,10 +48,10 @@ pub(super) struct LaneCard {
     pub slot_bytes: u32,
 }
 
-impl Card {
+impl EndpointAddress {
     /// Whether every value is one that an endpoint could have written.
     pub(super) fn is_well_formed(&self) -> bool {
-        let is_sound = |lane: &LaneCard| {
+        let is_sound = |lane: &QpAddress| {
             // Numbers 0 and 1 are the fabric's management pairs, and the last one is multicast.
             (2..0xff_ffff).contains(&lane.pair_number)
                 && lane.first_packet < 1 << 24
@@ -79,8 +79,8 @@ impl Card {
 
     /// Why no packet could pass between these two ends, and the remedy.
     pub(super) fn mismatch(&self, peer: &Self) -> Option<(String, &'static str)> {
-        let is_infiniband = |card: &Self| card.gid_kind == GidKind::InfiniBand;
-        let subnet = |card: &Self| card.gid.to_bits() >> 64;
+        let is_infiniband = |address: &Self| address.gid_kind == GidKind::InfiniBand;
+        let subnet = |address: &Self| address.gid.to_bits() >> 64;
         let (ours, theirs) = (self.gid.to_canonical(), peer.gid.to_canonical());
         let (our_key, their_key) = (self.partition_key, peer.partition_key);
         let same_kind = "set gid_index at both ends to entries of one kind";

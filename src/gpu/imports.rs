@@ -1,27 +1,27 @@
-//! What a peer's worker must know of the loans that involve a GPU. The control thread writes it.
+//! What a peer's worker must know of the exports that involve a GPU. The control thread writes it.
 
 use std::sync::OnceLock;
 
-use super::vmm::LentMappings;
+use super::vmm::ExportedMappings;
 use crate::memory::MAX_GPUS;
 use crate::memory::id::Id;
 use crate::memory::window::{Window, Windows};
 use crate::sync::words::Words;
 
 #[derive(Debug)]
-pub(crate) struct GpuLoans {
+pub(crate) struct GpuImports {
     /// Of our regions in memory from `cuMemMap`.
-    pub mappings: LentMappings,
-    /// By index of the peer's regions: the number of the last loan that was imported.
+    pub mappings: ExportedMappings,
+    /// By index of the peer's regions: the number of the last export that was imported.
     pub numbers: Words,
     /// Its regions as each GPU reaches them, where the first import is for the CPU or another GPU.
     by_gpu: [OnceLock<Windows>; MAX_GPUS],
 }
 
-impl GpuLoans {
+impl GpuImports {
     /// For so many regions of ours and of the peer's.
     pub fn new(ours: usize, theirs: usize) -> Self {
-        let (mappings, numbers) = (LentMappings::new(ours), Words::new(theirs));
+        let (mappings, numbers) = (ExportedMappings::new(ours), Words::new(theirs));
         Self { mappings, numbers, by_gpu: Default::default() }
     }
 

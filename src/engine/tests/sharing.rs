@@ -2,12 +2,12 @@
 
 use super::*;
 
-fn is_mapped(borrower: &Peer, region: Id) -> bool {
-    borrower.state.borrowed.get(region).is_some_and(|window| window.rights == Rights::READ)
+fn is_mapped(importer: &Peer, region: Id) -> bool {
+    importer.state.imported.get(region).is_some_and(|window| window.rights == Rights::READ)
 }
 
 #[test]
-fn a_region_is_lent_on_first_use_and_withdrawn_when_it_goes() {
+fn a_region_is_exported_on_first_use_and_withdrawn_when_it_goes() {
     // With one id to spare, each source takes the index of the last.
     let (client, server) = (start(builder().set("max_regions", "2").unwrap()), start(listening()));
     let (ours, theirs) = join(&client, &server);
@@ -31,7 +31,7 @@ fn a_region_is_lent_on_first_use_and_withdrawn_when_it_goes() {
 }
 
 #[test]
-fn a_dead_grant_lends_nothing_and_leaves_the_region_open_to_the_next() {
+fn a_dead_grant_exports_nothing_and_leaves_the_region_open_to_the_next() {
     let (client, server) = (start(builder()), start(listening()));
     let (ours, theirs) = join(&client, &server);
     let [near, far] =
