@@ -11,7 +11,7 @@ use crate::memory::id::Id;
 use crate::memory::keys::MAX_NICS;
 use crate::shared::MAX_RAILS;
 use crate::shared::Terms;
-use crate::transport::verbs::{self, EndpointAddress};
+use crate::transport::rc::{self, EndpointAddress};
 use crate::wire::handshake::{SessionId, UnixName};
 
 /// Names one run of an engine. Of two engines, the one with the lower instance *leads*.
@@ -257,7 +257,7 @@ impl Profile {
 
     /// By lane, the slots of every verbs link between these two engines.
     pub fn slot_bytes(&self, peer: &Self) -> [usize; 2] {
-        verbs::slot_bytes(self.bulk_slot_bytes.min(peer.bulk_slot_bytes))
+        rc::slot_bytes(self.bulk_slot_bytes.min(peer.bulk_slot_bytes))
     }
 
     /// Why these two engines need not even try a transport.

@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sync::lock;
 use crate::sys::verbs::provider::Device;
 use crate::topology::{NicChoice, allowed_cores};
-use crate::transport::verbs::{Endpoint, EndpointAddress, VerbsLink, VerbsNic};
+use crate::transport::rc::{Endpoint, EndpointAddress, VerbsLink, VerbsNic};
 
 /// How many links of one NIC are built at a time. An unreachable peer takes a worker for seconds.
 const BUILDERS: usize = 16;
@@ -62,7 +62,7 @@ impl OpenNic {
         }
         let verbs = current.verbs.clone();
         drop(current);
-        verbs.endpoint()
+        Endpoint::new(&verbs)
     }
 
     pub(super) fn open_again(&self, settings: &Settings) -> Result<Arc<VerbsNic>> {

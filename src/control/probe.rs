@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::handle::ControlHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::Link;
-use crate::transport::verbs::VerbsLink;
+use crate::transport::rc::VerbsLink;
 
 const ACTION: &str = "probe a link";
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::message::{Blame, Pair};
 use super::pairing::Usage;
-use crate::transport::verbs::{Endpoint, VerbsLink};
+use crate::transport::rc::{Endpoint, VerbsLink};
 
 pub(super) struct Rail {
     pub pair: Pair,

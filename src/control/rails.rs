@@ -25,7 +25,7 @@ use super::rail_table::{Rail, RailTable, State};
 use crate::error::{ErrorKind, Fault, Result};
 use crate::rail::RailSpec;
 use crate::shared::{MAX_RAILS, PeerState};
-use crate::transport::verbs::NicEvent;
+use crate::transport::rc::NicEvent;
 
 /// How long the first link that works waits for the others, before the peer is up without them.
 const SETTLING_TIME: Duration = Duration::from_secs(1);

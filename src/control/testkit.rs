@@ -6,7 +6,7 @@ use super::message::{Message, NicInfo, Pair, Profile, RailMessage};
 use super::pairing::Pairing;
 use crate::config::{Settings, Transport};
 use crate::shared::Terms;
-use crate::transport::verbs::EndpointAddress;
+use crate::transport::rc::EndpointAddress;
 use crate::wire::control::Seal;
 
 pub(super) fn profile() -> Profile {

@@ -15,7 +15,7 @@ use crate::peer::{Closer, Peer};
 use crate::port::Port;
 use crate::shared::{Introduction, PeerState, Terms};
 use crate::sync::lock;
-use crate::transport::verbs::{Registration, Source, VerbsNic};
+use crate::transport::rc::{Registration, Source, VerbsNic};
 use crate::worker::Poller;
 use crate::worker::Pollers;
 use crate::worker::Workers;

@@ -9,9 +9,9 @@ mod caps;
 #[cfg(all(test, not(spinlane_loom)))]
 mod contract;
 mod health;
+pub(crate) mod rc;
 pub(crate) mod shm;
 pub(crate) mod tcp;
-pub(crate) mod verbs;
 
 use std::os::fd::BorrowedFd;
 

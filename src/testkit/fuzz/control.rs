@@ -4,8 +4,8 @@ use super::Input;
 use crate::config::VerbsSettings;
 use crate::control;
 use crate::sys::verbs::fake::{FakeFabric, FakeSpec};
+use crate::transport::rc::Endpoint;
 use crate::transport::tcp;
-use crate::transport::verbs::Endpoint;
 use crate::wire::control::Seal;
 use crate::wire::handshake::{
     DialStep, Dialler, Frame, Gate, Listener, Parsed, Policy, Purpose, Trust,
@@ -35,7 +35,7 @@ fn endpoint() -> Endpoint {
     let fabric = FakeFabric::new(0);
     fabric.plug("nic", FakeSpec::default());
     let settings = VerbsSettings { receive_depth: 2, bulk_slots: 1, ..VerbsSettings::default() };
-    fabric.open("nic", &settings).unwrap().endpoint().unwrap()
+    Endpoint::new(&fabric.open("nic", &settings).unwrap()).unwrap()
 }
 
 /// The frames of a stream, read as a socket's owner does: never more than the parser asks for.

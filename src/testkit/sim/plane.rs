@@ -18,8 +18,8 @@ use crate::memory::{Place, Rights};
 use crate::rail::RailSpec;
 use crate::shared::Notice;
 use crate::transport::Link;
+use crate::transport::rc::{Endpoint, NicEvent};
 use crate::transport::shm::Offer;
-use crate::transport::verbs::NicEvent;
 
 pub(super) enum Event {
     Notice(Notice),
@@ -149,7 +149,8 @@ impl World {
         let sound = self.berths().filter(|berth| (0..2).all(|at| self.is_sound(at, berth % nics)));
         let is_taken = |berth: &usize| rails.values().any(|rail| rail.berth == *berth);
         let berth = sound.filter(|berth| is_primary || !is_taken(berth)).min_by_key(is_taken)?;
-        let [near, far] = [0, 1].map(|side| self.sides[side].stand.nics[berth % nics].endpoint());
+        let [near, far] =
+            [0, 1].map(|side| Endpoint::new(&self.sides[side].stand.nics[berth % nics]));
         // A NIC may be refusing a post.
         let (near, far) = (near.ok()?, far.ok()?);
         let addresses = [near.address(), far.address()];

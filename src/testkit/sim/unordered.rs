@@ -11,7 +11,7 @@ use crate::error::Fault;
 use crate::memory::batch::{Batch, Piece};
 use crate::memory::span::Span;
 use crate::shared::defects::reached;
-use crate::transport::verbs::VerbsLink;
+use crate::transport::rc::VerbsLink;
 use crate::transport::{Direction, Keyed, Lane, Link, OneSided};
 
 /// A piece of a read, its local and its remote memory, and its id once that is known.

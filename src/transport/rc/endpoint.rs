@@ -96,7 +96,8 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(nic: &Arc<VerbsNic>) -> Result<Self> {
+    /// Makes our end of a new link, from the port's present state and addresses.
+    pub fn new(nic: &Arc<VerbsNic>) -> Result<Self> {
         let action = &format!("make a link on port {} of {}", nic.port, nic.name());
         let port = nic.device.port(nic.port);
         let port = port.map_err(|cause| Error::new(ErrorKind::Verbs, action, cause))?;

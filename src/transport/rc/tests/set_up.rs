@@ -25,7 +25,7 @@ fn assert_refused<T>(outcome: Result<T>, kind: ErrorKind, hint: &str) {
 }
 
 fn connect(fakes: &Fakes) -> Result<VerbsLink> {
-    fakes.nic(0).endpoint()?.connect(&fakes.nic(1).endpoint()?.address())
+    Endpoint::new(fakes.nic(0))?.connect(&Endpoint::new(fakes.nic(1))?.address())
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn ends_that_cannot_talk_say_why() {
 #[test]
 fn with_no_pkey_set_a_port_joins_the_first_partition_of_which_it_is_a_full_member() {
     let fakes = with(FakeSpec { partition_keys: vec![0x7fff, 0x8005, 0x8006], ..<_>::default() });
-    assert_eq!(fakes.nic(0).endpoint().unwrap().address().partition_key, 0x8005);
+    assert_eq!(Endpoint::new(fakes.nic(0)).unwrap().address().partition_key, 0x8005);
     Rig::new(&fakes, 0).signal();
     let limited = FakeSpec { partition_keys: vec![0x8000, 0x7fff], ..<_>::default() };
     Rig::new(&pair((limited, cramped()), (FakeSpec::default(), cramped())), 0).signal();
@@ -134,7 +134,7 @@ fn with_no_pkey_set_a_port_joins_the_first_partition_of_which_it_is_a_full_membe
 #[test]
 fn an_address_with_any_byte_changed_is_refused_or_harmless() {
     let fakes = Fakes::plain(0);
-    let peer = fakes.nic(1).endpoint().unwrap();
+    let peer = Endpoint::new(fakes.nic(1)).unwrap();
     let bytes = postcard::to_stdvec(&peer.address()).unwrap();
     assert_eq!(postcard::from_bytes::<EndpointAddress>(&bytes).unwrap(), peer.address());
     let mut refused = 0;
@@ -142,7 +142,7 @@ fn an_address_with_any_byte_changed_is_refused_or_harmless() {
         let mut changed = bytes.clone();
         changed[index] = value;
         let Ok(address) = postcard::from_bytes::<EndpointAddress>(&changed) else { continue };
-        match fakes.nic(0).endpoint().unwrap().connect(&address) {
+        match Endpoint::new(fakes.nic(0)).unwrap().connect(&address) {
             Ok(mut link) => {
                 assert!((2048..=4096).contains(&link.slot_bytes(Lane::Bulk)));
                 assert!(send(&mut link, Lane::Bulk, b"hello") && link.flush().is_ok());

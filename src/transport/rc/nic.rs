@@ -7,8 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::Source;
 use super::alarms::Alarms;
-use super::{Endpoint, Source};
 use crate::config::VerbsSettings;
 use crate::error::{Error, ErrorKind, Fault, Result, Size};
 use crate::sys::verbs::provider::{Device, Event, MemoryKey};
@@ -178,11 +178,6 @@ impl VerbsNic {
             Completion::LOCAL_OPERATION_ERROR if self.is_soft_roce => Fault::LinkDown,
             _ => Fault::Verbs { status, vendor },
         }
-    }
-
-    /// Makes our end of a new link, from the port's present state and addresses.
-    pub fn endpoint(self: &Arc<Self>) -> Result<Endpoint> {
-        Endpoint::new(self)
     }
 
     /// Readable while [`events`](Self::events) has something to take. It never blocks.

@@ -207,7 +207,7 @@ fn a_port_that_flaps_is_reported_and_its_moved_gid_found() {
     let mut wake_ups = 0;
     set.wait(Some(Duration::ZERO), |_| wake_ups += 1);
     assert_eq!((wake_ups, fakes.nic(0).events()), (1, vec![NicEvent::PortDown]));
-    assert!(!fakes.nic(0).is_active() && fakes.nic(0).endpoint().is_err());
+    assert!(!fakes.nic(0).is_active() && Endpoint::new(fakes.nic(0)).is_err());
     fakes.fabric.heal(NAMES[0]);
     assert_eq!(fakes.nic(0).events(), [NicEvent::PortUp, NicEvent::AddressChanged]);
     Rig::new(&fakes, 0).signal();

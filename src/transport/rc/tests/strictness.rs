@@ -77,7 +77,7 @@ fn more_reads_than_the_peer_serves() {
         crate::sys::verbs::fake::FakeFabric::new(0),
         [16, 1].map(|read_depth| (<_>::default(), VerbsSettings { read_depth, ..cramped() })),
     );
-    let [a, b] = [0, 1].map(|end| fakes.nic(end).endpoint().unwrap());
+    let [a, b] = [0, 1].map(|end| Endpoint::new(fakes.nic(end)).unwrap());
     let addresses = [a.address(), EndpointAddress { reads_in: 16, ..b.address() }];
     let links = [a.connect(&addresses[1]).unwrap(), b.connect(&addresses[0]).unwrap()];
     let mut rig = Rig { network: &fakes, links, random: fastrand::Rng::with_seed(0) };

@@ -128,13 +128,14 @@ mod test_links {
                 devices.tick();
             }
         };
-        let gids = || devices.nics.each_ref().map(|nic| Some(nic.endpoint().ok()?.address().gid));
+        let gids =
+            || devices.nics.each_ref().map(|nic| Some(Endpoint::new(nic).ok()?.address().gid));
         let (before, mut rig) = (gids(), Rig::new(&devices, 4));
         test_link(2, "down");
         let undo = Undo("up");
         wait_for(NicEvent::PortDown);
         assert!(!nic.is_active());
-        assert_eq!(nic.endpoint().err().unwrap().kind(), ErrorKind::Connect);
+        assert_eq!(Endpoint::new(nic).err().unwrap().kind(), ErrorKind::Connect);
         rig.links[0].probe();
         // With no route, Soft-RoCE may flush the pair and name no cause.
         let fault = rig.fault(0);
@@ -234,7 +235,7 @@ mod in_guest {
             let has_passed = String::from_utf8_lossy(&output.stdout).contains(" 1 passed");
             return assert!(has_passed, "{output:?}");
         }
-        let _links: Vec<_> = (0..8).map(|_| nic.endpoint().unwrap()).collect();
+        let _links: Vec<_> = (0..8).map(|_| Endpoint::new(nic).unwrap()).collect();
         let memory = Mapping::anonymous(64 << 20).unwrap();
         // SAFETY: The memory outlives any registration.
         let error = unsafe { nic.register(host(memory.span()), true, true) }.err().unwrap();
