@@ -5,8 +5,11 @@ use std::fmt::{self, Write};
 use std::time::SystemTime;
 
 use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use tracing::level_filters::LevelFilter;
+use tracing::subscriber::set_global_default;
+use tracing::{Event, Level, Metadata};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::{Registry, registry};
 
 use super::failure::{call, invalid};
 use super::status::*;
@@ -27,7 +30,6 @@ pub type spinlane_logger =
     Option<unsafe extern "C" fn(context: *mut c_void, level: u32, text: *const c_char)>;
 
 struct Forwarder {
-    max_level: u32,
     logger: unsafe extern "C" fn(*mut c_void, u32, *const c_char),
     context: *mut c_void,
 }
@@ -46,12 +48,8 @@ fn level_of(metadata: &Metadata<'_>) -> u32 {
     }
 }
 
-impl Subscriber for Forwarder {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && level_of(metadata) <= self.max_level
-    }
-
-    fn event(&self, event: &Event<'_>) {
+impl Layer<Registry> for Forwarder {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, Registry>) {
         let (mut message, mut fields) = (String::new(), String::new());
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             // Writing to a string cannot fail.
@@ -66,15 +64,6 @@ impl Subscriber for Forwarder {
         // SAFETY: The caller gave the two together, for the life of the process.
         unsafe { (self.logger)(self.context, level_of(event.metadata()), text.as_ptr().cast()) }
     }
-
-    // No span is enabled, so these have nothing to do.
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
 }
 
 /// From now on gives `logger` the events of all engines, up to this `SPINLANE_LOG_*`. A process can
@@ -87,10 +76,14 @@ pub unsafe extern "C" fn spinlane_set_logger(
 ) -> spinlane_status {
     call(|| {
         let logger = logger.ok_or_else(|| invalid("the logger is null"))?;
-        if !(SPINLANE_LOG_ERROR..=SPINLANE_LOG_DEBUG).contains(&max_level) {
-            return Err(invalid(format_args!("{max_level} is no SPINLANE_LOG_*")));
-        }
-        tracing::subscriber::set_global_default(Forwarder { max_level, logger, context })
+        let filter = match max_level {
+            SPINLANE_LOG_ERROR => LevelFilter::ERROR,
+            SPINLANE_LOG_WARN => LevelFilter::WARN,
+            SPINLANE_LOG_INFO => LevelFilter::INFO,
+            SPINLANE_LOG_DEBUG => LevelFilter::TRACE,
+            _ => return Err(invalid(format_args!("{max_level} is no SPINLANE_LOG_*"))),
+        };
+        set_global_default(registry().with(Forwarder { logger, context }).with(filter))
             .map_err(|_| invalid("this process has a logger already"))
     })
 }

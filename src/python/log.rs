@@ -4,24 +4,22 @@ use std::fmt::{self, Write};
 use std::time::SystemTime;
 
 use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::{Registry, registry};
 
 use super::background::Background;
 
 pub fn capture() {
     // It fails only if a Rust program that embeds Python has its own subscriber, which then stays.
-    tracing::subscriber::set_global_default(Capture).ok();
+    tracing::subscriber::set_global_default(registry().with(Capture).with(LevelFilter::INFO)).ok();
 }
 
 struct Capture;
 
-impl Subscriber for Capture {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= Level::INFO
-    }
-
-    fn event(&self, event: &Event<'_>) {
+impl Layer<Registry> for Capture {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, Registry>) {
         let Some(background) = Background::current() else { return };
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let mut text = String::new();
@@ -39,16 +37,4 @@ impl Subscriber for Capture {
         };
         background.log((level, text, time));
     }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
 }
