@@ -70,19 +70,6 @@ impl Error {
         Self { kind, message: format!("cannot {action}: {cause}") }
     }
 
-    /// An error of the operating system.
-    pub(crate) fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
-        let cause = cause.into();
-        let kind = match cause.kind() {
-            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
-            _ if crate::sys::os::is_out_of_descriptors(&cause) => {
-                return Self::new(ErrorKind::Os, action, cause).remedy("raise ulimit -n");
-            }
-            _ => ErrorKind::Os,
-        };
-        Self::new(kind, action, cause)
-    }
-
     /// Appends what the user can do about it.
     pub(crate) fn remedy(mut self, remedy: impl fmt::Display) -> Self {
         self.message = format!("{}; {remedy}", self.message);

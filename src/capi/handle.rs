@@ -2,10 +2,8 @@
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use super::failure::{Failure, Outcome, call, failure, invalid};
-use super::port::OpenPort;
 use super::status::*;
 use super::table::{Guard, Miss, Table, tag_of};
 use crate::gpu::{Event, Latch, Trigger};
@@ -72,20 +70,23 @@ macro_rules! kinds {
         fn name_of(tag: u8) -> Option<&'static str> {
             match tag {
                 $($tag => Some($name),)+
+                PORT_TAG => Some("port"),
                 _ => None,
             }
         }
 
-        pub(super) fn close(handle: *const c_void) -> Outcome {
-            let id = handle.addr() as u64;
-            let closed = match tag_of(id) {
-                $($tag => $kind::table().close(id, fork_generation()),)+
-                _ => return Err(misfit(id, "handle")),
-            };
-            closed.map_err(|miss| missed(miss, tag_of(id)))
+        /// Closes a handle of any of these kinds.
+        pub(super) fn close_any(handle: *const c_void) -> Outcome {
+            match tag_of(handle.addr() as u64) {
+                $($tag => close(handle.cast::<$kind>()),)+
+                _ => Err(misfit(handle.addr() as u64, "handle")),
+            }
         }
     };
 }
+
+/// A port holds handles of the other kinds, so its table lies with it.
+pub(super) const PORT_TAG: u8 = 0xca;
 
 // No address of a process has one of these as its top byte.
 kinds! {
@@ -98,7 +99,6 @@ kinds! {
     0xc7 "grant" spinlane_grant: Grant, alone = false;
     0xc8 "remote" spinlane_remote: Remote, alone = false;
     0xc9 "plan" spinlane_plan: Plan, alone = false;
-    0xca "port" spinlane_port: OpenPort, alone = true;
     0xcb "event" spinlane_event: Event, alone = false;
     0xcc "trigger" spinlane_trigger: Trigger, alone = false;
     0xcd "latch" spinlane_latch: Latch, alone = false;
@@ -150,6 +150,11 @@ pub(super) fn optional<K: Kind<ALONE>, const ALONE: bool>(
     (!handle.is_null()).then(|| get(handle)).transpose()
 }
 
+/// For a handle that is known to be of its kind.
+pub(super) fn close<K: Kind<ALONE>, const ALONE: bool>(handle: *const K) -> Outcome {
+    K::table().close(handle.addr() as u64, fork_generation()).map_err(|miss| missed(miss, K::TAG))
+}
+
 pub(super) fn open<K: Kind<ALONE>, const ALONE: bool>(value: K::Value) -> Outcome<*mut K> {
     let full =
         || failure(SPINLANE_ERR_LIMIT, "16 million handles of this kind are open; close some");
@@ -167,26 +172,5 @@ pub(super) fn make<K: Kind<ALONE>, const ALONE: bool>(
         *handle = std::ptr::null_mut();
         *handle = open(value()?)?;
         Ok(())
-    })
-}
-
-/// Closes a handle of any kind. Handles may be closed in any order, and while other threads or
-/// operations in flight use them: what they name lasts until those have finished.
-#[unsafe(no_mangle)]
-pub extern "C" fn spinlane_close(handle: *const c_void) -> spinlane_status {
-    call(|| {
-        // Before the handle goes: a drop would wait for the threads that are in its calls, and a
-        // second closer must not be told that it is closed while its memory is still in use.
-        let mut waited = Ok(());
-        match tag_of(handle.addr() as u64) {
-            spinlane_engine::TAG => get(handle.cast::<spinlane_engine>())?.shutdown(),
-            spinlane_region::TAG => {
-                waited = get(handle.cast::<spinlane_region>())?.close(Duration::MAX);
-            }
-            spinlane_connecting::TAG => get(handle.cast::<spinlane_connecting>())?.cancel(),
-            _ => {}
-        }
-        close(handle)?;
-        Ok(waited?)
     })
 }

@@ -7,6 +7,7 @@
 #![allow(unsafe_code, non_camel_case_types)]
 
 mod arguments;
+mod close;
 mod engine;
 mod failure;
 mod handle;

@@ -1,14 +1,18 @@
 //! Ports, tokens and completions. The thread that is in a port's call owns all of its state.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use super::arguments::{Growing, Room, answer, array, read, size_of_theirs};
 use super::failure::{Failure, Outcome, PENDING, call, invalid};
-use super::handle::{get, make, open, spinlane_buffer, spinlane_engine, spinlane_port};
+use super::handle::{
+    Kind, PORT_TAG, get, make, open, spinlane_buffer, spinlane_engine, spinlane_port,
+};
 use super::op::{path_bit, spinlane_op};
 use super::status::*;
 use super::submit::{Parts, Scratch};
+use super::table::Table;
 use crate::{Completion, Fault, Port, Rejection, Token};
 
 /// The ticket for one operation of one port. It owns nothing, and is never 0.
@@ -56,6 +60,17 @@ pub(super) struct OpenPort {
     /// The list of a wait for several. It is kept for its allocation.
     listed: Vec<Token>,
     scratch: Scratch,
+}
+
+impl Kind<true> for spinlane_port {
+    type Value = OpenPort;
+    const TAG: u8 = PORT_TAG;
+
+    #[inline]
+    fn table() -> &'static Table<OpenPort, true> {
+        static TABLE: LazyLock<Table<OpenPort, true>> = LazyLock::new(|| Table::new(PORT_TAG));
+        &TABLE
+    }
 }
 
 struct Record {

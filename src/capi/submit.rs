@@ -191,7 +191,7 @@ impl Parts {
         match submit(buffer.take().expect("it was just used")) {
             Ok(token) => {
                 // It fails only if another thread has just closed it.
-                close(self.op.buffer.cast()).ok();
+                close(self.op.buffer).ok();
                 Ok(token)
             }
             Err(rejected) => {

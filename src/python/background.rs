@@ -13,7 +13,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use pyo3::prelude::*;
 
 use super::living::Living;
-use super::lock;
+use super::mutex::lock;
 
 /// Later records are dropped until these have been passed on.
 const MAX_WAITING: usize = 4096;

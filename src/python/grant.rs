@@ -13,16 +13,7 @@ use super::patience::{Patience, blocking};
 use super::region::Region;
 use super::runtime::Runtime;
 use super::token::{Call, Token};
-use crate::{Fault, Revoke, Rights};
-
-/// Repeats a call that revokes and waits.
-pub fn until_quiet(
-    patience: &mut Patience,
-    revoke: impl Fn(Duration) -> Result<(), Fault>,
-) -> PyResult<()> {
-    let ended = |slice| Some(revoke(slice)).filter(|&outcome| outcome != Err(Fault::TimedOut));
-    Ok(patience.until("a revocation, which goes on", ended)??)
-}
+use crate::{Revoke, Rights};
 
 fn rights(letters: &str) -> PyResult<Rights> {
     let add = |rights: Rights, letter| match letter {
@@ -120,6 +111,6 @@ impl Grant {
             return Ok(());
         }
         let revoke = |slice| self.grant.revoke(slice);
-        Patience::to_the_end().block(py, |patience| until_quiet(patience, revoke))
+        Patience::to_the_end().block(py, |patience| patience.until_quiet(revoke))
     }
 }

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::living::Living;
-use super::lock;
+use super::mutex::lock;
 use super::runtime::Runtime;
 use crate::gpu::{Event, Latch, Stream};
 

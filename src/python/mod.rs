@@ -13,15 +13,19 @@ mod grant;
 mod holds;
 mod inbox;
 mod integers;
+mod lease;
 mod living;
 mod local;
 mod log;
+mod messages;
 mod mooncake;
+mod mutex;
 mod news;
 mod options;
 mod owner;
 mod patience;
 mod peer;
+mod peer_methods;
 mod plan;
 mod pool;
 mod ports;
@@ -33,14 +37,7 @@ mod stream;
 mod token;
 mod view;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use pyo3::prelude::*;
-
-/// A panic has reached Python as an exception, and the program may go on.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[pymodule(name = "_native", gil_used = true)]
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 
-use super::lock;
+use super::mutex::lock;
 use super::patience::Patience;
 use super::peer::Peer;
 use super::runtime::Runtime;

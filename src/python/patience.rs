@@ -10,7 +10,8 @@ use pyo3::prelude::*;
 use super::arguments::wrong_type;
 use super::background::Background;
 use super::errors::{InputError, TimedOutError};
-use super::lock;
+use super::mutex::lock;
+use crate::Fault;
 
 /// The longest that one sleep lasts.
 const SLICE: Duration = Duration::from_millis(10);
@@ -25,6 +26,9 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// How long a call waits for the records that were made during it, so that they come before
 /// whatever the program says of its outcome.
 const LOG_PATIENCE: Duration = Duration::from_millis(100);
+
+/// From here up, making memory can take longer than Ctrl-C should.
+pub const SLOW_BYTES: u64 = 32 << 20;
 
 /// A number of seconds, as Python gives a timeout.
 #[derive(Clone, Copy)]
@@ -120,6 +124,12 @@ impl Patience {
         attempt: impl FnMut(Duration) -> Option<T>,
     ) -> PyResult<T> {
         self.until_or_none(attempt)?.ok_or_else(|| self.ran_out(awaited))
+    }
+
+    /// Repeats a call that revokes and waits.
+    pub fn until_quiet(&mut self, revoke: impl Fn(Duration) -> Result<(), Fault>) -> PyResult<()> {
+        let ended = |slice| Some(revoke(slice)).filter(|&outcome| outcome != Err(Fault::TimedOut));
+        Ok(self.until("a revocation, which goes on", ended)??)
     }
 
     pub fn ran_out(&self, awaited: &str) -> PyErr {

@@ -1,16 +1,16 @@
 //! Pools and their buffers. Any thread may use them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::arguments::{content, number};
-use super::errors::{BusyError, ClosedError, InputError};
-use super::lock;
+use super::errors::InputError;
+use super::lease::Lease;
 use super::ports::Flight;
-use super::region::gpu_of;
 use super::runtime::Runtime;
+use super::view::gpu_of;
 use crate::{Port, Rejected};
 
 /// Buffers of one size, in memory that was registered once. Engine.pool makes it.
@@ -29,7 +29,7 @@ impl Pool {
             self.runtime.poll();
             self.pool.take()
         });
-        let lease = Lease(Arc::new(Mutex::new(Stage::Held(buf?))));
+        let lease = Lease::new(buf?);
         Ok(Buf { runtime: self.runtime.clone(), lease })
     }
 
@@ -51,39 +51,6 @@ impl Pool {
     #[getter]
     fn gpu(&self) -> Option<u32> {
         gpu_of(self.pool.place())
-    }
-}
-
-enum Stage {
-    Held(crate::Buf),
-    /// An operation or a copy has it.
-    Lent,
-    Closed,
-}
-
-/// Where a buffer is kept between its operations.
-#[derive(Clone)]
-pub struct Lease(Arc<Mutex<Stage>>);
-
-impl Lease {
-    fn lend(&self) -> PyResult<crate::Buf> {
-        let mut stage = lock(&self.0);
-        match std::mem::replace(&mut *stage, Stage::Lent) {
-            Stage::Held(buf) => Ok(buf),
-            Stage::Lent => Err(BusyError::new_err("the buffer is in flight; wait for its token")),
-            Stage::Closed => {
-                *stage = Stage::Closed;
-                Err(ClosedError::new_err("the buffer has gone back to its pool"))
-            }
-        }
-    }
-
-    /// With no buffer, it was leaked.
-    pub fn give_back(&self, buf: Option<crate::Buf>) {
-        let mut stage = lock(&self.0);
-        if matches!(*stage, Stage::Lent) {
-            *stage = buf.map_or(Stage::Closed, Stage::Held);
-        }
     }
 }
 
@@ -150,7 +117,7 @@ impl Buf {
     /// Returns the buffer to its pool: now, or once its operation has ended.
     fn close(&self) {
         if self.runtime.check_process().is_ok() {
-            *lock(&self.lease.0) = Stage::Closed;
+            self.lease.close();
         }
     }
 

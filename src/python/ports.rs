@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::{Duration, Instant};
 
 use super::background::Polled;
-use super::lock;
+use super::lease::Lease;
+use super::mutex::lock;
 use super::patience::nap;
-use super::pool::Lease;
 use crate::{Completion, Engine, Fault, Path, PeerId, Port, Rejected, Token};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 

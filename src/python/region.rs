@@ -11,22 +11,18 @@ use pyo3::types::{PyBytes, PySlice};
 
 use super::arguments::{items, wrong_type};
 use super::errors::{ClosedError, InputError};
-use super::grant::until_quiet;
 use super::holds::Brings;
 use super::living::Living;
-use super::lock;
+use super::mutex::lock;
 use super::options::After;
 use super::owner::{Holder, Owner, Release};
-use super::patience::{Patience, Seconds, blocking};
+use super::patience::{Patience, SLOW_BYTES, Seconds, blocking};
 use super::pool::Buf;
 use super::ports::Flight;
 use super::runtime::Runtime;
 use super::stream::Follows;
-use super::view::View;
-use crate::{Engine, Fault, LocalMemory, Place, Port, Rejected};
-
-/// From here up, making memory can take longer than Ctrl-C should.
-pub const SLOW_BYTES: u64 = 32 << 20;
+use super::view::{View, gpu_of};
+use crate::{Engine, Fault, LocalMemory, Port, Rejected};
 
 /// What one more segment costs to register, as bytes.
 const SEGMENT_BYTES: u64 = 64 << 10;
@@ -34,13 +30,6 @@ const SEGMENT_BYTES: u64 = 64 << 10;
 /// How long a close waits for a peer to unmap GPU memory. It is quiet by then, and a frozen peer
 /// delays only the release of its objects.
 const UNMAP_PATIENCE: Duration = Duration::from_secs(1);
-
-pub fn gpu_of(place: Place) -> Option<u32> {
-    match place {
-        Place::Gpu(ordinal) => Some(ordinal),
-        _ => None,
-    }
-}
 
 /// Allocates or registers about `len` bytes. If the wait ends early, the outcome is dropped.
 pub fn make<T: Send + 'static>(
@@ -247,7 +236,7 @@ impl Region {
         patience.block(py, |patience| {
             runtime.poll();
             if let Some(region) = region {
-                until_quiet(patience, |slice| region.close(slice))?;
+                patience.until_quiet(|slice| region.close(slice))?;
             }
             let mut has_leaked = false;
             for flight in flights {

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use super::background::{Background, Polled};
 use super::inbox::Inbox;
 use super::living::Living;
-use super::lock;
+use super::mutex::lock;
 use super::patience::blocking;
 use super::ports::{Ports, ThreadPort};
 use crate::{Builder, Drive, Engine, ErrorKind, PeerId, Rejection};

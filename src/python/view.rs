@@ -12,6 +12,13 @@ use pyo3::types::PyDict;
 
 use crate::Place;
 
+pub fn gpu_of(place: Place) -> Option<u32> {
+    match place {
+        Place::Gpu(ordinal) => Some(ordinal),
+        _ => None,
+    }
+}
+
 /// The first element of a buffer.
 #[pyfunction]
 pub fn buffer_address(view: &Bound<'_, PyAny>) -> PyResult<usize> {

@@ -13,7 +13,7 @@ use pyo3::PyResult;
 use super::imports::Imports;
 use super::note::{Entry, Lookup, MAX_ADDRESSES, MAX_LIST_BYTES, Note, encode};
 use super::registry::{Own, Registry};
-use crate::python::lock;
+use crate::python::mutex::lock;
 use crate::python::runtime::Runtime;
 use crate::{
     Buf, Completion, Engine, Fault, Grant, Message, Peer, PeerId, Place, Pool, Port, Receive,

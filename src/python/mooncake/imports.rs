@@ -13,7 +13,7 @@ use pyo3::PyResult;
 
 use super::note::{Entry, Lookup, Note, encode};
 use super::table::{Row, Table};
-use crate::python::lock;
+use crate::python::mutex::lock;
 use crate::python::patience::Patience;
 use crate::python::ports::ThreadPort;
 use crate::{Message, Peer, Remote};

@@ -22,9 +22,10 @@ use table::Row;
 
 use super::engine::DEFAULT_DEPTH;
 use super::errors::InputError;
+use super::mutex::lock;
 use super::patience::{Patience, Seconds, blocking};
 use super::runtime::Runtime;
-use super::{integers, lock, region};
+use super::{integers, region};
 use crate::{Engine, ErrorKind, Nic, Path, Peer, Transport};
 
 /// How long a call keeps trying where nobody listens. The servers do their own retrying.

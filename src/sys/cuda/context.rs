@@ -1,13 +1,12 @@
 //! Each GPU's primary context, which the host shares, and a guard that makes it current.
 
 use std::marker::PhantomData;
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
 use super::api::{self, Handle};
 use super::code::Code;
 use super::info::{self, Uuid};
 use super::stream::RawStream;
-use crate::sync::lock;
 
 /// A primary context. It is retained until the process ends.
 #[derive(Debug)]
@@ -31,7 +30,7 @@ impl Context {
         static RETAINED: Mutex<Vec<&'static Context>> = Mutex::new(Vec::new());
         // First, so that a forked child never takes a lock that its parent held.
         let device = info::device(ordinal)?;
-        let mut retained = lock(&RETAINED);
+        let mut retained = RETAINED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(context) = retained.iter().find(|context| context.ordinal == ordinal) {
             return Ok(context);
         }

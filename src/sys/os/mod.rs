@@ -5,6 +5,7 @@
 pub(crate) mod affinity;
 pub(crate) mod barrier;
 pub(crate) mod clock;
+mod errno;
 pub(crate) mod event;
 pub(crate) mod fork;
 pub(crate) mod futex;
@@ -17,6 +18,8 @@ pub(crate) mod unix;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 
+pub(crate) use errno::is_out_of_descriptors;
+
 /// The same for all processes under one running kernel, and for no other.
 ///
 /// Where the boot id cannot be read it is random, so that no other engine counts as local.
@@ -28,11 +31,6 @@ pub(crate) fn host_id() -> [u8; 16] {
         }
         id
     })
-}
-
-/// Whether a call failed because the process, or the machine, has no file descriptor free.
-pub(crate) fn is_out_of_descriptors(error: &std::io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 fn boot_id() -> Option<[u8; 16]> {

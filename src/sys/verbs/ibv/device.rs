@@ -1,4 +1,4 @@
-//! An open device with its protection domain, registrations and events. Any cold thread may use it.
+//! An open device with its registrations and events. Any cold thread may use it.
 
 use std::ffi::c_int;
 use std::io;
@@ -7,9 +7,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Once};
 
+use rustix::io::ioctl_fionbio;
 use rustix::process::{Resource, getrlimit};
 
 use super::context::{Context, check, created};
+use super::domain::Domain;
 use super::ffi;
 use super::queues::RealQueues;
 use crate::error::{Error, ErrorKind, Result};
@@ -26,11 +28,9 @@ pub(crate) fn open(name: &str) -> Result<Arc<dyn Device>> {
     let failed = |cause| Error::new(ErrorKind::Verbs, format_args!("open {name}"), cause);
     let context = Context::open(name)?;
     // SAFETY: The context is open, and so is its descriptor.
-    set_nonblocking(unsafe { BorrowedFd::borrow_raw((*context.raw()).async_fd) })
-        .map_err(failed)?;
-    // SAFETY: The context is open.
-    let domain = created(unsafe { ffi::ibv_alloc_pd(context.raw()) }).map_err(failed)?;
-    Ok(Arc::new(RealDevice { domain, context }))
+    let events = unsafe { BorrowedFd::borrow_raw((*context.raw()).async_fd) };
+    ioctl_fionbio(events, true).map_err(|errno| failed(io::Error::from(errno)))?;
+    Ok(Arc::new(RealDevice(Arc::new(Domain::new(context).map_err(failed)?))))
 }
 
 /// Older kernels share pinned pages with a child, and the parent's next write to one would move it
@@ -56,44 +56,32 @@ fn protect_from_fork() {
     });
 }
 
-pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
-    let flags = rustix::fs::fcntl_getfl(fd)?;
-    Ok(rustix::fs::fcntl_setfl(fd, flags | rustix::fs::OFlags::NONBLOCK)?)
-}
-
-pub(super) struct RealDevice {
-    pub domain: NonNull<ffi::ibv_pd>,
-    pub context: Context,
-}
-
-// SAFETY: libibverbs allows every call on a protection domain from any thread.
-unsafe impl Send for RealDevice {}
-// SAFETY: As above.
-unsafe impl Sync for RealDevice {}
+struct RealDevice(Arc<Domain>);
 
 impl Device for RealDevice {
     fn info(&self) -> Result<NicInfo> {
-        self.context.info()
+        self.0.context.info()
     }
 
     fn port(&self, port: u8) -> io::Result<PortInfo> {
-        self.context.port(port)
+        self.0.context.port(port)
     }
 
     fn needs_global_route(&self, port: u8) -> bool {
-        let port = self.context.port_attributes(port);
+        let port = self.0.context.port_attributes(port);
         port.is_ok_and(|port| port.flags & PORT_NEEDS_GLOBAL_ROUTE != 0)
     }
 
     fn partition_key(&self, port: u8, index: u16) -> Option<u16> {
         let mut key = 0;
         // SAFETY: The context is open and `key` is writable.
-        let code = unsafe { ffi::ibv_query_pkey(self.context.raw(), port, index.into(), &mut key) };
+        let code =
+            unsafe { ffi::ibv_query_pkey(self.0.context.raw(), port, index.into(), &mut key) };
         (code == 0).then_some(u16::from_be(key))
     }
 
     fn is_inherited(&self) -> bool {
-        self.context.is_inherited()
+        self.0.context.is_inherited()
     }
 
     fn locked_limit_bytes(&self) -> Option<u64> {
@@ -111,7 +99,7 @@ impl Device for RealDevice {
         source: Source<'_>,
         access: Access,
     ) -> io::Result<Box<dyn MemoryKey>> {
-        let (domain, access) = (self.domain.as_ptr(), access.bits());
+        let (domain, access) = (self.0.raw(), access.bits());
         // SAFETY: The domain is alive, and the caller vouches for the memory.
         let region = created(unsafe {
             match source {
@@ -124,26 +112,26 @@ impl Device for RealDevice {
                 }
             }
         })?;
-        Ok(Box::new(RealKey { region, device: self }))
+        Ok(Box::new(RealKey { region, domain: self.0.clone() }))
     }
 
     fn queues(self: Arc<Self>, shape: &Shape) -> io::Result<Box<dyn Queues>> {
-        Ok(Box::new(RealQueues::new(self, shape)?))
+        Ok(Box::new(RealQueues::new(self.0.clone(), shape)?))
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: The descriptor is open as long as the context is.
-        unsafe { BorrowedFd::borrow_raw((*self.context.raw()).async_fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.0.context.raw()).async_fd) }
     }
 
     fn next_event(&self) -> Option<Event> {
         // A child shares the descriptor, and would take the parent's events.
-        while !self.context.is_inherited() {
+        while !self.0.context.is_inherited() {
             let mut raw = MaybeUninit::<ffi::ibv_async_event>::zeroed();
             // SAFETY: The context is open and `raw` is writable. What an event names cannot be
             // destroyed until the event is acknowledged.
             let event = unsafe {
-                check(ffi::ibv_get_async_event(self.context.raw(), raw.as_mut_ptr())).ok()?;
+                check(ffi::ibv_get_async_event(self.0.context.raw(), raw.as_mut_ptr())).ok()?;
                 let event = decode(raw.as_ptr());
                 ffi::ibv_ack_async_event(raw.as_mut_ptr());
                 event
@@ -194,18 +182,9 @@ unsafe fn decode(raw: *const ffi::ibv_async_event) -> Option<Event> {
     }
 }
 
-impl Drop for RealDevice {
-    fn drop(&mut self) {
-        // SAFETY: The domain is ours, and everything made from it holds this device.
-        self.context.destroy("a protection domain", || unsafe {
-            ffi::ibv_dealloc_pd(self.domain.as_ptr())
-        });
-    }
-}
-
 struct RealKey {
     region: NonNull<ffi::ibv_mr>,
-    device: Arc<RealDevice>,
+    domain: Arc<Domain>,
 }
 
 // SAFETY: A region's fields never change, and any thread may deregister it.
@@ -229,6 +208,6 @@ impl Drop for RealKey {
     fn drop(&mut self) {
         // SAFETY: The region is ours.
         let deregister = || unsafe { ffi::ibv_dereg_mr(self.region.as_ptr()) };
-        self.device.context.destroy("a registration", deregister);
+        self.domain.context.destroy("a registration", deregister);
     }
 }

@@ -2,6 +2,7 @@
 
 mod context;
 mod device;
+mod domain;
 mod layout;
 #[cfg(feature = "verbs-dlopen")]
 mod loaded;

@@ -5,8 +5,10 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, mem, ptr};
 
+use rustix::io::ioctl_fionbio;
+
 use super::context::{check, created};
-use super::device::{RealDevice, set_nonblocking};
+use super::domain::Domain;
 use super::ffi::{self, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 use crate::sys::verbs::provider::{PairShape, Path, Queues, Refused, Shape, Stopper};
 use crate::sys::verbs::work::{Completion, ReceiveRequest, SendRequest};
@@ -32,19 +34,19 @@ pub(super) struct RealQueues {
 unsafe impl Send for RealQueues {}
 
 impl RealQueues {
-    pub fn new(device: Arc<RealDevice>, shape: &Shape) -> io::Result<Self> {
-        let context = device.context.raw();
+    pub fn new(domain: Arc<Domain>, shape: &Shape) -> io::Result<Self> {
+        let context = domain.context.raw();
         let mut this = Self {
             pairs: [ptr::null_mut(); 2],
             inline_bytes: [0; 2],
             completions: ptr::null_mut(),
             channel: ptr::null_mut(),
             wake_ups: 0,
-            commands: Arc::new(Commands { pairs: Mutex::new([ptr::null_mut(); 2]), device }),
+            commands: Arc::new(Commands { pairs: Mutex::new([ptr::null_mut(); 2]), domain }),
         };
         // SAFETY: The context is open.
         this.channel = created(unsafe { ffi::ibv_create_comp_channel(context) })?.as_ptr();
-        set_nonblocking(this.wake_fd())?;
+        ioctl_fionbio(this.wake_fd(), true)?;
         // SAFETY: The context and the channel are open, and the cookie is never dereferenced.
         this.completions = created(unsafe {
             let vector = shape.cookie % (*context).num_comp_vectors.max(1) as usize;
@@ -86,9 +88,7 @@ impl RealQueues {
                 sq_sig_all: 0,
             };
             // SAFETY: The domain and the completion queue are alive.
-            let made = unsafe {
-                ffi::ibv_create_qp(self.commands.device.domain.as_ptr(), &mut attributes)
-            };
+            let made = unsafe { ffi::ibv_create_qp(self.commands.domain.raw(), &mut attributes) };
             match created(made) {
                 Ok(made) => {
                     self.pairs[pair] = made.as_ptr();
@@ -106,7 +106,7 @@ impl RealQueues {
 struct Commands {
     /// Null before a pair is made, and from before it is destroyed.
     pairs: Mutex<[*mut ffi::ibv_qp; 2]>,
-    device: Arc<RealDevice>,
+    domain: Arc<Domain>,
 }
 
 // SAFETY: libibverbs allows a pair to be modified on any thread, even while another posts to it.
@@ -126,7 +126,7 @@ impl Commands {
         mask: Mask,
         fill: impl FnOnce(&mut ffi::ibv_qp_attr),
     ) -> io::Result<()> {
-        if self.device.context.is_inherited() {
+        if self.domain.context.is_inherited() {
             return Err(io::Error::from_raw_os_error(libc::EPERM));
         }
         // SAFETY: The struct is plain integers.
@@ -258,7 +258,7 @@ impl Queues for RealQueues {
 
 impl Drop for RealQueues {
     fn drop(&mut self) {
-        let context = &self.commands.device.context;
+        let context = &self.commands.domain.context;
         // A forked child may have inherited the lock in the hands of a thread that it lacks.
         if !context.is_inherited() {
             *self.commands.pairs() = [ptr::null_mut(); 2];
