@@ -18,10 +18,9 @@ use std::time::Duration;
 
 pub use connecting::Connecting;
 pub use event::PeerEvent;
-use start::Running;
 
 use crate::config::{Builder, Drive};
-use crate::control::{ControlHandle, dial};
+use crate::control::{ControlHandle, ControlThread, dial};
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::Metrics;
 use crate::peer::{Closer, Peer, PeerId};
@@ -29,7 +28,11 @@ use crate::port::Port;
 use crate::shared::Notifier;
 use crate::shared::PeerState;
 use crate::sync::lock;
+use crate::topology::Layout;
 use crate::worker::Pollers;
+
+/// How long shutdown waits for owners to be dropped, and for links that are still being built.
+const JOBS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Owns the NICs, pollers and registrations of one process.
 ///
@@ -55,6 +58,13 @@ pub struct Engine {
     address: Option<SocketAddr>,
     /// `None` after shutdown.
     running: Mutex<Option<Running>>,
+}
+
+/// What shutdown ends.
+struct Running {
+    control: ControlThread,
+    /// It holds the pollers' cores against other engines.
+    _layout: Layout,
 }
 
 impl Engine {
@@ -235,7 +245,10 @@ impl Engine {
         // The lock is kept, so that a second caller too returns only when all has stopped.
         let mut running = lock(&self.running);
         if let Some(running) = running.take() {
-            self.stop(running);
+            // In this order, so that messages leave before the peers learn of the end.
+            self.pollers.stop();
+            running.control.stop();
+            self.control.wait_for_jobs(JOBS_TIMEOUT);
         }
     }
 

@@ -1,9 +1,8 @@
-//! Starting an engine's threads, and stopping them in order. It runs on the caller's thread.
+//! Starting an engine's threads. It runs on the caller's thread.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use super::Engine;
+use super::{Engine, Running};
 use crate::config::{Builder, Settings, Transport};
 use crate::control::{ControlHandle, ControlThread, Homes, OpenNic, Opener};
 
@@ -12,9 +11,6 @@ use crate::memory::keys::MAX_NICS;
 use crate::sys::verbs;
 use crate::topology::{self, Layout};
 use crate::worker::Pollers;
-
-/// How long shutdown waits for owners to be dropped, and for links that are still being built.
-const JOBS_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Builder {
     /// Opens the NICs, starts the pollers and the control thread, and listens if asked to.
@@ -29,13 +25,6 @@ impl Builder {
         let layout = topology::layout(&settings)?;
         Engine::start(settings, layout, Arc::new(verbs::open))
     }
-}
-
-/// What shutdown ends.
-pub(super) struct Running {
-    control: ControlThread,
-    /// It holds the pollers' cores against other engines.
-    _layout: Layout,
 }
 
 impl Engine {
@@ -57,13 +46,6 @@ impl Engine {
         let (control, address, thread) = start_control().inspect_err(|_| pollers.stop())?;
         let running = Mutex::new(Some(Running { control: thread, _layout: layout }));
         Ok(Self { control, pollers, address, running })
-    }
-
-    pub(super) fn stop(&self, running: Running) {
-        // In this order, so that messages leave before the peers learn of the end.
-        self.pollers.stop();
-        running.control.stop();
-        self.control.wait_for_jobs(JOBS_TIMEOUT);
     }
 }
 

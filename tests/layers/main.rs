@@ -26,7 +26,6 @@ const CORE: [&str; 8] = ["port", "control", "worker", "conn", "rail", "op", "sha
 /// Modules that still have an import circle, or a type whose methods lie in several files.
 const TANGLED: &[&str] = &[
     "config",
-    "engine",
     "memory",
     //
     "gpu",
