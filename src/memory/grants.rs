@@ -9,16 +9,19 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 
 use super::id::Id;
-use super::ledger::Ledger;
 use crate::error::Fault;
 use crate::sync::lock;
 
 /// A peer, as the regions that are granted to it know it.
 pub(crate) trait Grantee: Send + Sync {
-    fn ledger(&self) -> &Ledger;
+    /// Whether no byte of the grant can land any more.
+    fn is_quiet(&self, grant: Id) -> Result<bool, Fault>;
 
     /// Starts a revocation that somebody waits for.
     fn revoke(&self, grant: Id);
+
+    /// Revokes the grant, unless it is quiet, and lets go of the memory that quiet grants hold.
+    fn release(&self, grant: Id);
 
     /// Waits until no byte of a revoked grant can land.
     fn wait_until_quiet(&self, grant: Id, timeout: Duration) -> Result<(), Fault>;
@@ -41,7 +44,7 @@ struct List {
 impl List {
     fn forget_quiet(&mut self) {
         self.entries.retain(|(peer, grant)| {
-            peer.upgrade().is_some_and(|peer| peer.ledger().is_quiet(*grant) != Ok(true))
+            peer.upgrade().is_some_and(|peer| peer.is_quiet(*grant) != Ok(true))
         });
     }
 }
@@ -72,14 +75,7 @@ impl Grants {
         let grants: Vec<_> = list.entries.iter().filter_map(held).collect();
         list.forget_quiet();
         drop(list);
-        for (peer, grant) in &grants {
-            if peer.ledger().is_quiet(*grant) == Ok(false) {
-                peer.ledger().expect_release();
-                peer.revoke(*grant);
-            }
-            // A quiet grant holds the memory until then.
-            peer.ledger().collect();
-        }
+        grants.iter().for_each(|(peer, grant)| peer.release(*grant));
         grants
     }
 

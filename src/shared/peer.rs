@@ -227,8 +227,16 @@ pub(crate) fn catch_up<'a>(shared: &Shared, peers: impl IntoIterator<Item = &'a 
 
 /// What an engine shares outlives its workers, and they close every ledger as they go.
 impl Grantee for PeerState {
-    fn ledger(&self) -> &Ledger {
-        &self.ledger
+    fn is_quiet(&self, grant: Id) -> Result<bool, Fault> {
+        self.ledger.is_quiet(grant)
+    }
+
+    fn release(&self, grant: Id) {
+        if self.ledger.is_quiet(grant) == Ok(false) {
+            self.ledger.expect_release();
+            self.revoke(grant);
+        }
+        self.ledger.collect();
     }
 
     fn revoke(&self, grant: Id) {
