@@ -47,8 +47,8 @@ mod wire;
 mod worker;
 
 pub use config::builder::Builder;
+pub use config::choices::{Drive, Idle, Transport};
 pub use config::nic::Nic;
-pub use config::settings::{Drive, Idle, Transport};
 pub use engine::{Connecting, Engine, PeerEvent};
 pub use error::{Error, ErrorKind, Fault, Rejection, Result};
 pub use local::LocalCopy;

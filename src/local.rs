@@ -17,8 +17,7 @@ use crate::memory::copy::copy_batch;
 use crate::memory::plan::{Budget, Cursor};
 use crate::memory::region::Memory;
 use crate::memory::segments::{Position, View};
-use crate::memory::window::Spot;
-use crate::memory::{Place, Plan, Slice};
+use crate::memory::{Place, Plan, Slice, Spot};
 use crate::reduce::{self, Element, Reduce};
 
 /// For memory that one processor reaches on both sides.

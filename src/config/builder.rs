@@ -6,12 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::assignment::{Assignment, Origin};
+use super::choices::{Drive, Idle, Transport};
 use super::environment::Environment;
 use super::file;
 use super::keys::Key;
-use super::merge::{Assignment, Configuration, Merge, Origin};
+use super::merge::{Configuration, Merge};
 use super::nic::Nic;
-use super::settings::{Drive, Idle, Settings, Transport};
+use super::settings::Settings;
 use super::text::{CoreList, show_duration};
 use crate::error::Result;
 

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use super::assignment::{Assignment, Origin};
 use super::keys::{KEYS, Key};
-use super::merge::{Assignment, Origin};
 use super::text::nearest;
 use crate::error::Result;
 

@@ -7,8 +7,8 @@ use std::path::Path;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::assignment::{Assignment, Origin};
 use super::keys::{Key, Target};
-use super::merge::{Assignment, Origin};
 use super::text::{self, Parsed, quote};
 use crate::error::{Error, ErrorKind, Result};
 

@@ -3,8 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::choices::{Drive, Idle, Transport};
 use super::nic::Nic;
-use super::settings::{Drive, Idle, Settings, Transport};
+use super::settings::Settings;
 use super::text::{self, CoreList, Parsed, show_duration, show_size};
 
 pub(super) struct Key {

@@ -1,82 +1,22 @@
 //! Applies the assignments of every source in order, and remembers where each value came from.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Serialize;
 
+use super::assignment::{Assignment, Origin};
 use super::file;
 use super::keys::{KEYS, Key, Target};
 use super::nic::Nic;
 use super::settings::{Secret, Settings};
-use super::text::{Parsed, quote, show_duration, write_table};
-use crate::error::{Error, ErrorKind, Result};
+use super::text::{Parsed, show_duration, write_table};
+use crate::error::Result;
 
 const MAX_VALUE_BYTES: usize = 4096;
 const MAX_NIC_ENTRIES: usize = 64;
-
-/// Where a setting's value came from.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(tag = "source", rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Origin {
-    /// Nothing set it.
-    Default,
-    /// The configuration file.
-    #[non_exhaustive]
-    File {
-        /// The file, as it was named.
-        path: PathBuf,
-        /// The line, counted from 1.
-        line: usize,
-    },
-    /// An environment variable.
-    #[non_exhaustive]
-    Environment {
-        /// The variable's name.
-        variable: String,
-    },
-    /// The program, through its [`Builder`](super::Builder).
-    Builder,
-}
-
-impl Origin {
-    /// A source of higher rank wins.
-    fn rank(&self) -> u8 {
-        match self {
-            Self::Default => 0,
-            Self::File { .. } => 1,
-            Self::Environment { .. } => 2,
-            Self::Builder => 3,
-        }
-    }
-
-    /// An error about something that this source said.
-    pub(super) fn error(&self, cause: impl fmt::Display) -> Error {
-        match self {
-            Self::File { .. } | Self::Environment { .. } => {
-                Error::new(ErrorKind::Config, format!("use {self}"), cause)
-            }
-            Self::Default | Self::Builder => {
-                Error::new(ErrorKind::Config, "configure the engine", cause)
-            }
-        }
-    }
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Default => f.write_str("default"),
-            Self::File { path, line } => write!(f, "{}:{line}", path.display()),
-            Self::Environment { variable } => f.write_str(variable),
-            Self::Builder => f.write_str("builder"),
-        }
-    }
-}
 
 /// One key of a [`Configuration`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -106,35 +46,6 @@ impl fmt::Display for Configuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let row = |one: &Setting| vec![one.key.into(), one.value.clone(), one.origin.to_string()];
         write_table(f, &self.0.iter().map(row).collect::<Vec<_>>())
-    }
-}
-
-/// One value that one source gives to one key.
-#[derive(Clone)]
-pub(super) struct Assignment {
-    pub key: &'static Key,
-    /// Not always text: secrets and paths may hold any bytes.
-    pub value: OsString,
-    pub origin: Origin,
-}
-
-impl fmt::Debug for Assignment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.key.is_secret() {
-            return f.write_str("secret = ..");
-        }
-        write!(f, "{} = {:?}", self.key.name, self.value)
-    }
-}
-
-impl Assignment {
-    fn error(&self, why: impl fmt::Display) -> Error {
-        let name = self.key.name;
-        if self.key.is_secret() {
-            return self.origin.error(format!("the {name} is not valid: {why}"));
-        }
-        let value = quote(&self.value.to_string_lossy());
-        self.origin.error(format!("{value} is not valid for `{name}`: {why}"))
     }
 }
 

@@ -4,7 +4,9 @@
 //! and one merge applies them in order of precedence. Everything here is plain data, owned by its
 //! caller. `docs/configuration.md` lists the keys.
 
+mod assignment;
 pub(crate) mod builder;
+pub(crate) mod choices;
 mod environment;
 mod file;
 mod keys;
@@ -17,12 +19,14 @@ pub(crate) mod testkit;
 mod tests;
 mod text;
 
+pub use assignment::Origin;
 pub(crate) use builder::Builder;
-pub use merge::{Configuration, Origin, Setting};
+pub(crate) use choices::{Drive, Idle, Transport};
+pub use merge::{Configuration, Setting};
 pub(crate) use nic::{Nic, Selector};
 #[cfg(any(test, feature = "testkit"))]
 pub(crate) use settings::GpuSettings;
-pub(crate) use settings::{Drive, Idle, Settings, Transport, VerbsSettings};
+pub(crate) use settings::{Settings, VerbsSettings};
 pub(crate) use text::{CoreList, nearest, write_table};
 /// For the `spinlane` command. Not part of the API.
 #[doc(hidden)]

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use super::settings::Idle;
+use super::choices::Idle;
 use super::text::{Parsed, items, quote, read_as};
 use crate::error::{Error, Result};
 

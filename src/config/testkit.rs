@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use super::assignment::Assignment;
 use super::environment::Environment;
-use super::merge::{Assignment, Merge};
+use super::merge::Merge;
 use super::{file, text};
 
 /// Reads a size and a duration, and then what they are shown as.

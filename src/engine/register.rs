@@ -11,12 +11,11 @@ use crate::config::Transport;
 use crate::control::{ControlHandle, Exportable, Hold, OpenNic};
 use crate::error::{Error, ErrorKind, Result, Size};
 use crate::gpu::Device;
-use crate::memory::Place;
 use crate::memory::id::Id;
 use crate::memory::keys::Keys;
 use crate::memory::region::{Keeper, Memory};
 use crate::memory::segments::Segments;
-use crate::memory::window::Spot;
+use crate::memory::{Place, Spot};
 use crate::sync::lock;
 use crate::transport::rc::{Registration, Source};
 

@@ -34,3 +34,16 @@ pub enum Place {
     /// The memory of the GPU with this CUDA ordinal.
     Gpu(u32),
 }
+
+/// An address and the kind of memory behind it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Spot {
+    pub address: u64,
+    pub place: Place,
+}
+
+impl Spot {
+    pub fn skip(self, bytes: u64) -> Self {
+        Self { address: self.address + bytes, place: self.place }
+    }
+}

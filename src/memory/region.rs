@@ -8,12 +8,11 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Place;
 use super::grants::Grants;
 use super::id::Id;
 use super::keys::{Keyed, Keys};
 use super::segments::{MAX_SEGMENTS, Segments, View};
-use super::window::Spot;
+use super::{Place, Spot};
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::sys::{self, copy::copy_shared, os::fork};
 

@@ -7,9 +7,8 @@
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use super::Place;
 use super::batch::{Batch, Piece};
-use super::window::Spot;
+use super::{Place, Spot};
 
 /// No region has more segments.
 pub(crate) const MAX_SEGMENTS: usize = 1 << 20;

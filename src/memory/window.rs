@@ -7,19 +7,6 @@ use super::segments::View;
 use super::{Place, Rights};
 use crate::sync::table::Table;
 
-/// An address and the kind of memory behind it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Spot {
-    pub address: u64,
-    pub place: Place,
-}
-
-impl Spot {
-    pub fn skip(self, bytes: u64) -> Self {
-        Self { address: self.address + bytes, place: self.place }
-    }
-}
-
 /// A range of memory and the rights to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Window {

@@ -10,10 +10,9 @@
 use super::dispatch::Dispatcher;
 use super::tasks::Reader;
 use crate::conn::{Connection, SLOTS_PER_PASS};
-use crate::memory::Place;
 use crate::memory::id::Id;
 use crate::memory::span::{Span, copy_payload, write_headed};
-use crate::memory::window::Spot;
+use crate::memory::{Place, Spot};
 use crate::op::{Context, Extent, Gate, Intake, OpId, Request, Work};
 use crate::shared::defects::reached;
 use crate::sys::copy::{LINE_BYTES, prefetch};

@@ -25,8 +25,6 @@ const LAYERS: [&[&str]; 10] = [
 const CORE: [&str; 8] = ["port", "control", "worker", "conn", "rail", "op", "shared", "transport"];
 /// Modules that still have an import circle, or a type whose methods lie in several files.
 const TANGLED: &[&str] = &[
-    "config",
-    "memory",
     //
     "gpu",
     "sys::cuda",
