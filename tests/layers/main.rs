@@ -27,7 +27,6 @@ const CORE: [&str; 8] = ["port", "control", "worker", "conn", "rail", "op", "sha
 const TANGLED: &[&str] = &[
     //
     "gpu",
-    "sys::cuda",
     //
     "port",
     "transport",

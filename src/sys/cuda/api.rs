@@ -9,12 +9,32 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
-use super::code::Code;
-use super::memory::IpcHandle;
+use serde::{Deserialize, Serialize};
+
 use crate::sys::os::fork;
 
 /// One of the driver's opaque pointers.
 pub(super) type Handle = usize;
+
+/// A `CUresult` other than success, or a reason why the driver was not called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Code(pub(super) u32);
+
+impl Code {
+    pub(super) const NOT_BUILT: Self = Self(u32::MAX);
+    pub(super) const NO_DRIVER: Self = Self(u32::MAX - 1);
+    pub(super) const OLD_DRIVER: Self = Self(u32::MAX - 2);
+    pub(crate) const FORKED: Self = Self(u32::MAX - 3);
+
+    pub(super) fn check(result: u32) -> Result<(), Self> {
+        if result == 0 { Ok(()) } else { Err(Self(result)) }
+    }
+}
+
+/// A `CUipcMemHandle`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[repr(C)]
+pub(crate) struct IpcHandle([u64; 8]);
 
 /// `CUlaunchConfig`.
 #[repr(C)]

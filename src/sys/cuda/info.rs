@@ -4,8 +4,7 @@ use std::ffi::{CStr, c_int};
 
 use serde::Serialize;
 
-use super::api;
-use super::code::Code;
+use super::api::{self, Code};
 use crate::error::Result;
 
 /// Names a GPU in every process, whatever its ordinal there.

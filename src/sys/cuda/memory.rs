@@ -2,18 +2,11 @@
 
 use std::os::fd::{FromRawFd, OwnedFd};
 
-use serde::{Deserialize, Serialize};
-
-use super::api;
-use super::code::Code;
-use super::context::{Context, Current};
+use super::api::{self, Code, IpcHandle};
+use super::context::Context;
+use super::current::Current;
 use super::stream::RawStream;
 use crate::error::{Result, Size};
-
-/// A `CUipcMemHandle`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[repr(C)]
-pub(crate) struct IpcHandle([u64; 8]);
 
 /// How memory that the driver knows was allocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

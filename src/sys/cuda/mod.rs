@@ -4,8 +4,9 @@
 //! [`Code`] that says so, and nothing reaches the driver.
 
 mod api;
-mod code;
 mod context;
+mod current;
+mod errors;
 mod info;
 mod memory;
 mod stream;
@@ -14,16 +15,14 @@ mod stream;
 mod testkit;
 mod vmm;
 
-pub(crate) use api::is_forked;
-pub(crate) use code::Code;
-pub(crate) use context::{Context, Current};
+pub(crate) use api::{Code, IpcHandle, is_forked};
+pub(crate) use context::Context;
+pub(crate) use current::Current;
 pub use info::GpuInfo;
 #[cfg(all(test, not(spinlane_loom)))]
 pub(crate) use info::WriteOrdering;
 pub(crate) use info::{Uuid, describe, devices, ordinal_of};
-pub(crate) use memory::{
-    IpcHandle, Pointer, PointerKind, copies_in_batches, host_page_bytes, read, write,
-};
+pub(crate) use memory::{Pointer, PointerKind, copies_in_batches, host_page_bytes, read, write};
 pub(crate) use stream::{Kernel, RawEvent, RawStream};
 #[cfg(any(test, feature = "testkit"))]
 pub(crate) use testkit::RawGraph;

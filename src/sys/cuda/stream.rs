@@ -2,9 +2,8 @@
 
 use std::ffi::{CStr, c_void};
 
-use super::api::{self, Handle};
-use super::code::Code;
-use super::context::Current;
+use super::api::{self, Code, Handle};
+use super::current::Current;
 
 /// A live `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,9 +2,8 @@
 
 #![allow(non_snake_case)]
 
-use super::api::{self, Handle, entry_points};
-use super::code::Code;
-use super::context::Current;
+use super::api::{self, Code, Handle, entry_points};
+use super::current::Current;
 use super::stream::RawStream;
 use super::vmm::{
     Access, Location, Properties, cuMemMap, cuMemRelease, cuMemSetAccess, cuMemUnmap,

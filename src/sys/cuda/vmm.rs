@@ -5,9 +5,8 @@
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use super::api::{self, entry_points};
-use super::code::Code;
-use super::context::Current;
+use super::api::{self, Code, entry_points};
+use super::current::Current;
 
 /// `CUmemLocation`.
 #[derive(Clone, Copy, Default)]

@@ -1,25 +1,12 @@
-//! The driver's error codes, and the errors and faults made from them.
+//! The errors and faults that are made from the driver's codes.
 
 use std::ffi::CStr;
 use std::fmt;
 
-use super::api;
+use super::api::{self, Code};
 use crate::error::{Error, ErrorKind, Fault};
 
-/// A `CUresult` other than success, or a reason why the driver was not called.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Code(pub(super) u32);
-
 impl Code {
-    pub(super) const NOT_BUILT: Self = Self(u32::MAX);
-    pub(super) const NO_DRIVER: Self = Self(u32::MAX - 1);
-    pub(super) const OLD_DRIVER: Self = Self(u32::MAX - 2);
-    pub(crate) const FORKED: Self = Self(u32::MAX - 3);
-
-    pub(super) fn check(result: u32) -> Result<(), Self> {
-        if result == 0 { Ok(()) } else { Err(Self(result)) }
-    }
-
     /// The error of a cold call that failed with this code.
     pub fn error(self, action: impl fmt::Display) -> Error {
         let (kind, remedy) = match self {
