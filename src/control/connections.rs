@@ -66,8 +66,9 @@ impl Connections {
                 self.with(key, |conn| conn.channel.send(&profile));
             }
             Some(Outcome::Attached { conn, attachment, socket, keys }) => {
-                if attachment != Attachment::Unix || self.cx.epoll.add(&socket, conn, true).is_ok()
-                {
+                let is_heard = attachment != Attachment::Unix
+                    || self.cx.epoll.add(&socket, conn, true).is_ok();
+                if is_heard {
                     self.with(conn, |conn| conn.attach(attachment, socket, &keys));
                 }
             }

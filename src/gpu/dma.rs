@@ -41,7 +41,7 @@ struct Dma {
 }
 
 impl Dma {
-    fn new(device: &Arc<Device>) -> Result<Box<dyn CopyEngine>, Code> {
+    fn open(device: &Arc<Device>) -> Result<Box<dyn CopyEngine>, Code> {
         let (cuda, spare) = (device.context.enter()?, lock(&device.spare_streams).pop());
         let resources = match spare {
             Some(spare) => spare,
@@ -140,7 +140,7 @@ impl Device {
         let (allocation, range) = (Arc::new(allocation), mapping.range());
         // SAFETY: The mapping has whole pages.
         let pinned: PinnedHost = unsafe { self.pin(range, true, Arc::new(mapping)) }?;
-        let engine = || Dma::new(self).map_err(|code| code.error("make a stream for staging"));
+        let engine = || Dma::open(self).map_err(|code| code.error("make a stream for staging"));
         let (buffers, owner) = ([range.0, allocation.address()], (pinned, allocation.clone()));
         // SAFETY: The owner keeps both buffers, and every GPU reaches pinned memory.
         let staging =

@@ -277,11 +277,11 @@ impl Gpus {
         part: (&mut Position, Batch<'_>),
         sides: (Span, View<'_>),
     ) -> Staged<Launch> {
-        // SAFETY: The caller's promise is passed on.
-        match self
-            .staging_regions(gpu)
-            .map(|_| unsafe { self.at(gpu).stager.scatter(owner, part, sides) })
-        {
+        let staged = self.staging_regions(gpu).map(|_| {
+            // SAFETY: The caller's promise is passed on.
+            unsafe { self.at(gpu).stager.scatter(owner, part, sides) }
+        });
+        match staged {
             Some(Staged::Taken(ticket)) => Staged::Taken(self.launched(gpu, Some(Way::In), ticket)),
             Some(Staged::Later) => Staged::Later,
             Some(Staged::No) | None => Staged::No,

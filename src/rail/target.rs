@@ -31,6 +31,7 @@ const GET_INDEX_WORDS: usize = MAX_GET_INDEX_BYTES / 8;
 /// An `Ack` that can wait is sent once it covers this many requests.
 const LAZY_ACKS: usize = 4;
 
+#[expect(clippy::large_enum_variant, reason = "a worker allocates nothing")]
 enum Answer {
     /// Acknowledge once the launch has finished.
     Ack {
