@@ -307,17 +307,17 @@ impl World {
                 _ => engine,
             }
         });
-        let ((mut staging, memory), desk) =
+        let ((mut staging, memory), held) =
             (fake::staging(len, engines), &mut self.plane.sides[side]);
-        desk.staging.push(memory);
+        held.staging.push(memory);
         if self.scenario.transport == Transport::Shm {
             let buffers = [(staging.host, Place::Host), (staging.device, Place::Gpu(gpu))];
             staging.regions = buffers.map(|(address, place)| {
                 let id =
-                    Id((MAX_ENTRIES + workers.settings.max_regions - 1 - desk.buffers.len())
+                    Id((MAX_ENTRIES + workers.settings.max_regions - 1 - held.buffers.len())
                         as u64);
                 let window = Window { start: View::at(address, place), len, rights: Rights::READ };
-                desk.buffers.insert(id, window);
+                held.buffers.insert(id, window);
                 Some(id)
             });
         }
