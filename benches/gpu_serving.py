@@ -319,7 +319,8 @@ class Bench:
         )
         self.check("lists", request, lambda: engine.batch_transfer_sync_write(target, *lists), ends)
         by_arrays = engine.batch_transfer_sync_write_arrays
-        self.check("arrays", request, lambda: by_arrays(target, *arrays), ends)
+        ours_at, theirs_at, lengths = (array.data for array in arrays)
+        self.check("arrays", request, lambda: by_arrays(target, ours_at, theirs_at, lengths), ends)
 
     def local(self, prefix: str, host: Side) -> None:
         """Our own pinned memory holds the pages one after another."""
