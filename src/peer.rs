@@ -302,4 +302,14 @@ impl Remote {
     pub fn peer(&self) -> PeerId {
         PeerId(self.peer)
     }
+
+    /// Whether the grant allows this use of `reach` bytes from `offset`.
+    #[inline]
+    pub(crate) fn admit(&self, rights: Rights, offset: u64, reach: u64) -> Result<(), Rejection> {
+        if !self.descriptor.rights.contains(rights) {
+            return Err(Rejection::MissingRights);
+        }
+        let is_inside = offset.checked_add(reach).is_some_and(|end| end <= self.descriptor.len);
+        is_inside.then_some(()).ok_or(Rejection::RemoteRange)
+    }
 }

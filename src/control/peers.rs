@@ -15,7 +15,7 @@ use crate::memory::id::{Id, Ids};
 use crate::rail::RailSpec;
 use crate::shared::{Introduction, PeerState};
 use crate::transport::Link;
-use crate::transport::shm::ShmLink;
+use crate::transport::shm::Offer;
 use crate::worker::Pollers;
 
 /// The id of a peer's link on shared memory or TCP.
@@ -105,7 +105,7 @@ impl Peers {
         if let Some(state) = self.all.values().map(|entry| &entry.state).find(is_me) {
             return Ok(state.clone());
         }
-        let (link, connection) = (ShmLink::loopback()?, u64::from_le_bytes(random_bytes()?));
+        let (link, connection) = (Offer::loopback()?, u64::from_le_bytes(random_bytes()?));
         let id = self.take_id("connect the engine to itself")?;
         let who = Introduction {
             id,

@@ -190,6 +190,22 @@ pub(crate) struct Request {
     pub work: Work,
 }
 
+impl Request {
+    /// Whether it is a receive that goes to several workers.
+    #[inline(always)]
+    pub fn is_contested(&self) -> bool {
+        matches!(self.work, Work::Receive(Intake { contested: true, .. }))
+    }
+
+    /// A contested receive, for a worker but the first, which alone minds its deadline and its gate.
+    pub fn offer(&self) -> Self {
+        // SAFETY: The slot holds the latch, and only the worker that claims the receive uses it.
+        let latch = self.latch.as_deref().map(|latch| unsafe { Alias::new(latch) });
+        let gate = if self.gate.is_callers() { Gate::Offered } else { Gate::Open };
+        Self { deadline_ns: 0, gate, latch, ..*self }
+    }
+}
+
 /// A completion on its way to the port.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Done {

@@ -3,49 +3,62 @@
 
 use std::sync::Arc;
 
-use super::{Port, Token};
+use super::args::Options;
+use super::completion::Token;
+use super::slots::Slots;
 use crate::error::{Fault, Rejection};
 use crate::memory::id::Id;
-use crate::port::ops::Options;
 use crate::shared::PeerState;
 use crate::sys::os::clock;
 
-pub(super) struct Revocation {
-    pub slot: u16,
+struct Revocation {
+    slot: u16,
     grant: Id,
     /// 0 for none.
     deadline_ns: u64,
 }
 
-impl Port {
+#[derive(Default)]
+pub(super) struct Revocations(Vec<Revocation>);
+
+impl Revocations {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Gives a token to a revocation that has started.
     #[cold]
-    pub(crate) fn follow_revocation(
+    pub fn follow(
         &mut self,
-        (state, grant): (&Arc<PeerState>, Id),
+        slots: &mut Slots,
+        (peer, grant): (&Arc<PeerState>, Id),
         options: Options<'_>,
     ) -> Result<Token, Rejection> {
-        let (token, slot) = self.slots.claim_extra(options.tag).ok_or(Rejection::Full)?;
-        slot.hold_revoker(Arc::clone(state));
-        let (deadline_ns, ..) = slot.apply(options);
-        self.revocations.push(Revocation { slot: token.slot(), grant, deadline_ns });
-        self.owes_pass = self.is_inline();
+        let (token, slot) = slots.claim_extra(options.tag).ok_or(Rejection::Full)?;
+        slot.hold_revoker(peer);
+        let (deadline_ns, ..) = slot.hold_options(options);
+        self.0.push(Revocation { slot: token.slot(), grant, deadline_ns });
         Ok(token)
     }
 
+    pub fn cancel_all(&mut self, slots: &mut Slots) {
+        self.0.drain(..).for_each(|it| slots.end_here(it.slot, Err(Fault::Cancelled)));
+    }
+
     #[cold]
-    pub(super) fn poll_revocations(&mut self) {
+    pub fn poll(&mut self, slots: &mut Slots) {
         let now_ns = clock::deadline_ns(0);
-        self.revocations.retain(|&Revocation { slot, grant, deadline_ns }| {
-            let is_cancelled = self.slots.at(slot).extras.is_cancelled;
-            let state = self.slots.at(slot).extras.revoker.as_ref();
+        self.0.retain(|&Revocation { slot, grant, deadline_ns }| {
+            let is_cancelled = slots.at(slot).extras.is_cancelled;
+            let state = slots.at(slot).extras.revoker.as_ref();
             let result = match state.map_or(Ok(true), |state| state.ledger.is_quiet(grant)) {
                 Ok(false) if is_cancelled => Err(Fault::Cancelled),
                 Ok(false) if (1..=now_ns).contains(&deadline_ns) => Err(Fault::TimedOut),
                 Ok(false) => return true,
                 outcome => outcome.map(drop),
             };
-            self.slots.end_here(slot, result);
+            slots.end_here(slot, result);
             false
         });
     }

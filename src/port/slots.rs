@@ -1,26 +1,31 @@
 //! A port's slots: what each operation keeps alive, and the completions that wait to be collected.
 //!
-//! Only the port's thread uses them. If the port goes first, its workers keep them until they have
-//! ended its operations.
+//! Only the port's thread uses them. Every pointer that a request has to a shared handle or to a
+//! copied message is made here, by the call that makes a slot hold its target. A slot lets go only
+//! when its operation has ended. If the port goes first, its workers keep the slots until then.
+
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use super::{Completion, Token};
-use crate::error::Fault;
+use super::args::{After, LocalMemory, Options, Source, Spec};
+use super::completion::{Completion, Token};
+use crate::error::{Fault, Result};
 use crate::gpu::{Event, Latch, Trigger};
 use crate::memory::id::Id;
+use crate::memory::ledger::Ledger;
 use crate::memory::plan::Shape;
 use crate::memory::region::Memory;
-use crate::memory::{Buf, Plan};
-use crate::op::Done;
-use crate::op::Import;
+use crate::memory::{Buf, Place, Spot};
+use crate::op::{Alias, Done, Extent, Gate, Held, Import, Route};
 use crate::peer::PeerId;
-use crate::port::ops::{LocalMemory, Source};
-use crate::shared::Path;
-use crate::shared::PeerState;
+use crate::shared::{Path, PeerState, nanoseconds};
+use crate::sys::os::clock;
+use crate::sys::os::memory::Mapping;
+use crate::wire::frame::MAX_WHOLE_BYTES;
 
 const NONE: u16 = u16::MAX;
 
@@ -48,25 +53,25 @@ pub(super) struct Extras {
 }
 
 #[repr(C)]
-pub(crate) struct Slot {
+pub(super) struct Slot {
     /// It rises with each use. Its low 16 bits are the slot's number.
-    pub(super) serial: u64,
-    pub(super) stage: Stage,
-    pub(super) is_receive: bool,
+    pub serial: u64,
+    pub stage: Stage,
+    pub is_receive: bool,
     /// Whether anything below `buf` is held.
-    pub(super) holds_more: bool,
+    holds_more: bool,
     /// The worker that can cancel it.
-    pub(super) worker: u16,
+    pub worker: u16,
     /// In the list of free slots, of ready ones, or of a scatter and its writes.
     previous: u16,
     next: u16,
     /// Of a scatter's write: the scatter's slot. Of a scatter: how many writes have not ended.
     group: u16,
-    pub(super) members: u16,
+    pub members: u16,
     tag: u64,
     /// Its completion, field by field, since a copy of a whole that was written in parts stalls.
     value: u64,
-    pub(super) peer: Id,
+    pub peer: Id,
     duration_ns: u64,
     path: Option<Path>,
     fault: Option<Fault>,
@@ -74,7 +79,7 @@ pub(crate) struct Slot {
     memory: Option<Arc<Memory>>,
     descriptor: Option<Arc<CachePadded<Import>>>,
     shape: Option<Arc<Shape>>,
-    pub(super) extras: Extras,
+    pub extras: Extras,
 }
 
 impl Slot {
@@ -98,18 +103,60 @@ impl Slot {
         }
     }
 
+    /// Holds both ends and the plan of a transfer that starts at this offset of `local`.
     #[inline(always)]
-    pub fn hold_transfer(&mut self, descriptor: &Arc<CachePadded<Import>>, plan: Option<&Plan>) {
-        self.descriptor = Some(Arc::clone(descriptor));
+    pub fn hold_transfer(
+        &mut self,
+        local: LocalMemory<'_>,
+        local_offset: u64,
+        spec: &Spec<'_>,
+    ) -> (Route, Option<Held<Shape>>) {
+        let Spec { direction, remote, offset: remote_offset, plan, .. } = *spec;
+        // SAFETY: Each lies behind an `Arc`, which the slot holds from the next lines on.
+        let (memory, import, shape) = unsafe {
+            (
+                Held::new(local.memory()),
+                Held::new(&**remote.descriptor),
+                plan.map(|plan| Held::new(&*plan.0)),
+            )
+        };
+        self.hold(local);
+        self.descriptor = Some(Arc::clone(&remote.descriptor));
         (self.shape, self.holds_more) = (plan.map(|plan| Arc::clone(&plan.0)), true);
+        (Route { direction, local: memory, local_offset, remote: import, remote_offset }, shape)
     }
 
-    pub fn hold_revoker(&mut self, state: Arc<PeerState>) {
-        (self.extras.revoker, self.holds_more) = (Some(state), true);
+    /// Holds the peer whose grant is being revoked.
+    pub fn hold_revoker(&mut self, peer: &Arc<PeerState>) -> Held<Ledger> {
+        self.holds_more = true;
+        // SAFETY: The ledger lies behind the `Arc` that the slot holds.
+        unsafe { Held::new(&self.extras.revoker.insert(Arc::clone(peer)).ledger) }
+    }
+
+    /// Holds what the options name, and returns the deadline, the gate and the latch.
+    #[inline(never)]
+    pub fn hold_options(
+        &mut self,
+        options: Options<'_>,
+    ) -> (u64, Option<Gate>, Option<Alias<Latch>>) {
+        let deadline_ns =
+            options.timeout.map_or(0, |timeout| clock::deadline_ns(nanoseconds(timeout)));
+        self.holds_more = true;
+        let Extras { event, trigger, latch, .. } = &mut self.extras;
+        // SAFETY: Each is an `Arc`, and the slot holds a clone until the operation has completed.
+        unsafe {
+            let gate = options.after.map(|after| match after {
+                After::Event(given) => Gate::Event(Alias::new(event.insert(given.clone()))),
+                After::Trigger(given, value) => {
+                    Gate::Trigger(Alias::new(trigger.insert(given.clone())), value)
+                }
+            });
+            (deadline_ns, gate, options.latch.map(|given| Alias::new(latch.insert(given.clone()))))
+        }
     }
 
     /// Whether a worker has it.
-    pub(super) fn is_dispatched(&self) -> bool {
+    pub fn is_dispatched(&self) -> bool {
         self.stage == Stage::InFlight && self.members == 0
     }
 
@@ -133,6 +180,8 @@ pub(super) struct Slots {
     slots: Vec<Slot>,
     depth: usize,
     free_extras: Vec<u16>,
+    /// By slot, room for a message that is sent by copy.
+    copies: Arc<Mapping>,
     /// The free slots, linked by `next`. The one freed last is used first, as its lines are warm.
     first_free: u16,
     free: usize,
@@ -167,10 +216,11 @@ impl Slots {
         }
     }
 
-    pub fn new(port: u32, depth: usize) -> Self {
+    pub fn new(port: u32, depth: usize) -> Result<Self> {
         let (slots, free_extras) = ((0..depth as u16).map(Self::unused).collect(), Vec::new());
-        Self {
+        Ok(Self {
             port,
+            copies: Arc::new(Mapping::anonymous(depth * MAX_WHOLE_BYTES)?),
             slots,
             depth,
             free_extras,
@@ -178,7 +228,23 @@ impl Slots {
             free: depth,
             first: NONE,
             last: NONE,
-        }
+        })
+    }
+
+    /// For a port that is being dropped: all that its operations point to.
+    pub fn give_up(&mut self) -> (Vec<Slot>, Arc<Mapping>) {
+        (std::mem::take(&mut self.slots), Arc::clone(&self.copies))
+    }
+
+    /// Copies a short message into a slot that has been claimed and not yet dispatched.
+    #[inline]
+    pub fn copy_in(&mut self, slot: u16, bytes: &[u8]) -> Extent {
+        let room =
+            self.copies.span().skip(usize::from(slot) * MAX_WHOLE_BYTES).first(MAX_WHOLE_BYTES);
+        let to = room.first(bytes.len()).ptr;
+        // SAFETY: The slot's last operation has completed, so no worker reads its room.
+        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Extent { start: Spot { address: to as u64, place: Place::Host }, len: bytes.len() as u64 }
     }
 
     #[inline(always)]
@@ -283,7 +349,7 @@ impl Slots {
         }
     }
 
-    /// Records the success of an express receive.
+    /// Records the success of a receive on the fast path.
     #[inline(always)]
     pub fn end_plainly(&mut self, number: u16, peer: Id, len: u64) {
         let slot = self.at(number);

@@ -1,169 +1,312 @@
-//! How an operation that has been checked gets a slot and reaches its worker.
+//! How an operation is checked, gets a slot and reaches its worker.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::slots::{Extras, Slot};
-use super::{Port, Token};
+use super::args::{LocalMemory, Options, Source, Spec};
+use super::channels::Channels;
+use super::completion::{Rejected, Token};
+use super::slots::Slots;
 use crate::error::Rejection;
-use crate::gpu::Latch;
+use crate::memory::grants::Grantee;
 use crate::memory::id::Id;
 use crate::memory::region::EngineId;
-use crate::memory::{Place, Spot};
-use crate::op::{Alias, Extent, Gate, Intake, Request, Work};
-use crate::port::ops::{After, LocalMemory, Options};
-use crate::shared::nanoseconds;
-use crate::sys::os::{clock, fork};
-use crate::wire::frame::MAX_WHOLE_BYTES;
-use crate::worker::Sent;
+use crate::memory::{Place, Rights};
+use crate::op::{Extent, Gate, Intake, Request, Transfer, Work};
+use crate::peer::Remote;
+use crate::reduce::{Element, Reduce};
+use crate::shared::{PeerState, SIGNAL_WORKER};
+use crate::wire::frame::{MAX_WHOLE_BYTES, Update};
 
-impl Port {
+/// A port, for the length of one submission.
+///
+/// Workers trust the addresses in a request, and a port's requests are all made here. No method
+/// takes an address. Each finds it in a handle that it has checked, and puts that handle in the
+/// operation's slot, which keeps it until the operation has ended.
+#[allow(missing_debug_implementations, reason = "it cannot be named outside the crate")]
+pub struct Submitter<'a> {
+    slots: &'a mut Slots,
+    channels: &'a mut Channels,
+}
+
+/// Messages.
+impl Submitter<'_> {
     #[inline(always)]
-    pub(crate) fn engine(&self) -> EngineId {
-        self.engine
+    pub(super) fn send_copy(
+        self,
+        peer: &PeerState,
+        bytes: &[u8],
+        options: &Options<'_>,
+    ) -> Result<Token, Rejection> {
+        self.check(peer.engine, 1)?;
+        if bytes.len() > MAX_WHOLE_BYTES {
+            return Err(Rejection::TooLong);
+        }
+        if options.are_plain() && self.channels.send_fast(peer.id, bytes) {
+            return Ok(self.slots.claim_sent(options.tag, peer.id, bytes.len() as u64));
+        }
+        let slot = self.slots.claim(options.tag).0.slot();
+        let work = Work::Send(self.slots.copy_in(slot, bytes));
+        Ok(self.dispatch(slot, (peer.home, peer.id), work, Gate::Open, options))
     }
 
     #[inline(always)]
-    pub(crate) fn has_several_workers(&self) -> bool {
-        self.lanes.len() > 1
+    pub(super) fn send(
+        mut self,
+        peer: &PeerState,
+        from: LocalMemory<'_>,
+        options: &Options<'_>,
+    ) -> Result<Token, Rejected> {
+        let work = match self.check(peer.engine, 1).and_then(|()| from.extent(peer.engine, false)) {
+            Ok(extent) => Work::Send(extent),
+            Err(reason) => return Err(from.reject(reason)),
+        };
+        let slot = self.claim_with(options.tag, from);
+        Ok(self.dispatch(slot, (peer.home, peer.id), work, Gate::Open, options))
     }
 
-    /// One of the workers at which a message waits, or the first.
-    pub(crate) fn worker_with_a_message(&self) -> usize {
-        let has_one = |&at: &usize| self.lanes[at].waker.counters.peers_with_messages.get() > 0;
-        // They take turns, so that one with a busy peer does not hide the others.
-        let first = (self.slots.next_serial() >> 16) as usize;
-        (first..first + self.lanes.len()).map(|at| at % self.lanes.len()).find(has_one).unwrap_or(0)
+    #[inline(always)]
+    pub(super) fn receive(
+        mut self,
+        peer: Option<&PeerState>,
+        local: LocalMemory<'_>,
+        reduce: Option<(Reduce, Element)>,
+        keeps_place: bool,
+        options: &Options<'_>,
+    ) -> Result<Token, Rejected> {
+        let loses_place = options.after.is_some() && !keeps_place;
+        let into = match self.check_receive(peer, &local, reduce, loses_place) {
+            Ok(into) => into,
+            Err(reason) => return Err(local.reject(reason)),
+        };
+        let (mut worker, from) = peer.map_or((0, Id::NONE), |peer| (peer.home, peer.id));
+        let is_plain = options.are_plain() && reduce.is_none() && into.start.place == Place::Host;
+        if is_plain && self.channels.receive_fast(self.slots, from, into) {
+            let (token, slot) = self.slots.claim(options.tag);
+            (slot.is_receive, slot.peer) = (true, from);
+            slot.hold(local);
+            return Ok(token);
+        }
+        let mut contested = peer.is_none() && self.channels.are_several();
+        if contested && options.timeout.is_some_and(|timeout| timeout.is_zero()) {
+            // The first worker would time it out before another had looked.
+            let turn = (self.slots.next_serial() >> 16) as usize;
+            (worker, contested) = (self.channels.worker_with_a_message(turn), false);
+        }
+        let slot = self.claim_with(options.tag, local);
+        let work = Work::Receive(Intake { into, reduce, contested, keeps_place });
+        Ok(self.dispatch(slot, (worker, from), work, Gate::Open, options))
+    }
+
+    #[inline(always)]
+    fn check_receive(
+        &self,
+        peer: Option<&PeerState>,
+        local: &LocalMemory<'_>,
+        reduce: Option<(Reduce, Element)>,
+        loses_place: bool,
+    ) -> Result<Extent, Rejection> {
+        let engine = peer.map_or(self.channels.engine(), |peer| peer.engine);
+        self.check(engine, 1)?;
+        let into = local.extent(engine, true)?;
+        if reduce.is_some_and(|(_, it)| !into.start.address.is_multiple_of(it.size() as u64)) {
+            return Err(Rejection::Misaligned);
+        }
+        if peer.is_none() {
+            if loses_place {
+                return Err(Rejection::NeedsPeer);
+            }
+            // It goes to every worker, and must leave each channel its room for other operations.
+            if self.channels.has_backlog(self.slots.depth()) {
+                return Err(why_not(self.channels, engine));
+            }
+        }
+        Ok(into)
+    }
+
+    pub(super) fn put_back(
+        mut self,
+        peer: &PeerState,
+        local: LocalMemory<'_>,
+        is_whole: bool,
+    ) -> Result<Token, Rejection> {
+        self.check(peer.engine, 1)?;
+        let from = local.extent(peer.engine, false)?;
+        if from.start.place != Place::Host {
+            return Err(Rejection::NeedsHostMemory);
+        }
+        let (slot, work) = (self.claim_with(0, local), Work::PutBack { from, is_whole });
+        Ok(self.dispatch(slot, (peer.home, peer.id), work, Gate::Open, &Options::default()))
+    }
+}
+
+/// Reads and writes.
+impl Submitter<'_> {
+    #[inline(always)]
+    pub(super) fn transfer(
+        self,
+        local: LocalMemory<'_>,
+        spec: &Spec<'_>,
+        options: &Options<'_>,
+    ) -> Result<Token, Rejected> {
+        let engine = self.channels.engine();
+        match self.check(engine, 1).and_then(|()| spec.check(engine, &local)) {
+            Ok(checked) => {
+                let slot = self.slots.claim(options.tag).0.slot();
+                Ok(self.start_transfer(slot, local, spec, checked, options))
+            }
+            Err(reason) => Err(local.reject(reason)),
+        }
+    }
+
+    /// Starts all of these writes or none, under one token.
+    pub(super) fn scatter<'w>(
+        self,
+        writes: impl ExactSizeIterator<Item = (&'w LocalMemory<'w>, &'w Spec<'w>, &'w Options<'w>)>
+        + Clone,
+        tag: u64,
+    ) -> Result<Token, Rejection> {
+        let engine = self.channels.engine();
+        self.check(engine, writes.len() + 1)?;
+        for (local, spec, _) in writes.clone() {
+            if matches!(local.0, Source::Buf(_)) {
+                return Err(Rejection::NeedsRegion);
+            }
+            spec.check(engine, local)?;
+        }
+        let (token, _) = self.slots.claim(tag);
+        self.slots.make_group(token.slot(), writes.len());
+        for (local, spec, options) in writes {
+            if let (Source::Slice(slice), Ok(checked)) = (&local.0, spec.check(engine, local)) {
+                let slot = self.slots.claim_member(token.slot());
+                let member = Submitter::new(self.slots, self.channels);
+                member.start_transfer(slot, (*slice).into(), spec, checked, options);
+            }
+        }
+        Ok(token)
+    }
+
+    /// Starts a transfer in a claimed slot, with what [`Spec::check`] found for it.
+    #[inline(always)]
+    fn start_transfer(
+        self,
+        slot: u16,
+        local: LocalMemory<'_>,
+        spec: &Spec<'_>,
+        (local_offset, bytes): (u64, u64),
+        options: &Options<'_>,
+    ) -> Token {
+        let Spec { remote, signal, trailer, forbidden, .. } = *spec;
+        let trailer =
+            trailer.map(|it| (self.slots.copy_in(slot, it).start.address, it.len() as u16));
+        let (route, shape) = self.slots.at(slot).hold_transfer(local, local_offset, spec);
+        let work = Work::Transfer(Transfer { route, shape, bytes, signal, trailer, forbidden });
+        self.dispatch(slot, (remote.home, remote.peer), work, Gate::Open, options)
+    }
+}
+
+/// Operations that have no local memory.
+impl Submitter<'_> {
+    pub(super) fn raise_signal(
+        self,
+        peer: &PeerState,
+        number: u32,
+        options: &Options<'_>,
+    ) -> Result<Token, Rejection> {
+        self.check(peer.engine, 1)?;
+        if number >= peer.terms.signals {
+            return Err(Rejection::UnknownSignal);
+        }
+        let slot = self.slots.claim(options.tag).0.slot();
+        Ok(self.dispatch(slot, (peer.home, peer.id), Work::Signal(number), Gate::Open, options))
+    }
+
+    pub(super) fn await_signal(
+        self,
+        number: u32,
+        value: u64,
+        options: &Options<'_>,
+    ) -> Result<Token, Rejection> {
+        self.check(self.channels.engine(), 1)?;
+        if number as usize >= self.channels.workers().signals.len() {
+            return Err(Rejection::UnknownSignal);
+        }
+        let (slot, gate) = (self.slots.claim(options.tag).0.slot(), Gate::Signal(number, value));
+        Ok(self.dispatch(slot, (SIGNAL_WORKER, Id::NONE), Work::Nothing, gate, options))
+    }
+
+    /// It needs neither room nor a running engine.
+    pub(super) fn revoke(
+        self,
+        peer: &Arc<PeerState>,
+        grant: Id,
+        options: &Options<'_>,
+    ) -> Result<Token, Rejection> {
+        if self.channels.is_forked() {
+            return Err(Rejection::Forked);
+        }
+        if peer.engine != self.channels.engine() {
+            return Err(Rejection::ForeignHandle);
+        }
+        let has_room = self.slots.free() > 0 && !self.channels.is_stopping();
+        peer.revoke(grant);
+        if !has_room {
+            return self.channels.follow_revocation(self.slots, (peer, grant), *options);
+        }
+        let (token, slot) = self.slots.claim(options.tag);
+        let gate = Gate::Quiet(slot.hold_revoker(peer), grant);
+        Ok(self.dispatch(token.slot(), (peer.home, Id::NONE), Work::Nothing, gate, options))
+    }
+
+    pub(super) fn update(
+        self,
+        remote: &Remote,
+        update: Update,
+        options: &Options<'_>,
+    ) -> Result<Token, Rejection> {
+        self.check(remote.engine, 1)?;
+        if remote.descriptor.on_gpu {
+            return Err(Rejection::NeedsHostMemory);
+        }
+        remote.admit(Rights::ATOMIC, update.offset, 8)?;
+        if !update.offset.is_multiple_of(8) {
+            return Err(Rejection::Misaligned);
+        }
+        let (slot, work) = (self.slots.claim(options.tag).0.slot(), Work::Atomic(update));
+        Ok(self.dispatch(slot, (remote.home, remote.peer), work, Gate::Open, options))
+    }
+}
+
+/// What all of them do.
+impl<'a> Submitter<'a> {
+    #[inline(always)]
+    pub(super) fn new(slots: &'a mut Slots, channels: &'a mut Channels) -> Self {
+        Self { slots, channels }
     }
 
     /// Whether the port can take this many slots for handles of this engine.
     #[inline(always)]
-    pub(crate) fn check(&self, engine: EngineId, slots: usize) -> Result<(), Rejection> {
-        let is_fine = engine == self.engine
+    fn check(&self, engine: EngineId, slots: usize) -> Result<(), Rejection> {
+        let is_fine = engine == self.channels.engine()
             && self.slots.free() >= slots
-            && self.fork == fork::generation()
-            && !self.pollers.is_stopping();
-        if is_fine { Ok(()) } else { Err(self.why_not(engine)) }
+            && !self.channels.is_forked()
+            && !self.channels.is_stopping();
+        if is_fine { Ok(()) } else { Err(why_not(self.channels, engine)) }
     }
 
-    /// As [`check`](Self::check) for a revocation, which needs neither room nor a running engine.
-    /// Says whether it has both.
-    pub(crate) fn check_revocation(&self, engine: EngineId) -> Result<bool, Rejection> {
-        if self.fork != fork::generation() {
-            return Err(Rejection::Forked);
-        }
-        if engine != self.engine {
-            return Err(Rejection::ForeignHandle);
-        }
-        Ok(self.slots.free() > 0 && !self.pollers.is_stopping())
-    }
-
-    #[cold]
-    fn why_not(&self, engine: EngineId) -> Rejection {
-        if self.fork != fork::generation() {
-            Rejection::Forked
-        } else if self.pollers.is_stopping() {
-            Rejection::Closed
-        } else if engine != self.engine {
-            Rejection::ForeignHandle
-        } else {
-            // Relaxed: only a count.
-            self.workers().back_pressure.fetch_add(1, Ordering::Relaxed);
-            Rejection::Full
-        }
-    }
-
-    /// Whether a receive from any peer leaves every channel its room for other operations.
+    /// Takes a slot, which holds this memory.
     #[inline(always)]
-    pub(crate) fn check_room_everywhere(&self) -> Result<(), Rejection> {
-        let is_crowded = |lane: &super::Lane| lane.end.requests.len() >= self.slots.depth();
-        if self.has_several_workers() && self.lanes.iter().any(is_crowded) {
-            return Err(self.why_not(self.engine));
-        }
-        Ok(())
-    }
-
-    /// Takes a slot, after [`check`](Self::check).
-    #[inline(always)]
-    pub(crate) fn claim(&mut self, tag: u64) -> u16 {
-        self.slots.claim(tag).0.slot()
-    }
-
-    /// Takes the slot that stands for this many writes.
-    pub(crate) fn begin_group(&mut self, tag: u64, members: usize) -> Token {
-        let (token, _) = self.slots.claim(tag);
-        self.slots.make_group(token.slot(), members);
-        token
-    }
-
-    pub(crate) fn claim_in_group(&mut self, group: Token) -> u16 {
-        self.slots.claim_member(group.slot())
-    }
-
-    #[inline(always)]
-    pub(crate) fn slot(&mut self, slot: u16) -> &mut Slot {
-        self.slots.at(slot)
-    }
-
-    /// Copies a short message into a slot that has been claimed and not yet dispatched.
-    #[inline]
-    pub(crate) fn copy_in(&mut self, slot: u16, bytes: &[u8]) -> Extent {
-        let room =
-            self.copies.span().skip(usize::from(slot) * MAX_WHOLE_BYTES).first(MAX_WHOLE_BYTES);
-        let to = room.first(bytes.len()).ptr;
-        // SAFETY: The slot's last operation has completed, so no worker reads its room.
-        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        Extent { start: Spot { address: to as u64, place: Place::Host }, len: bytes.len() as u64 }
-    }
-
-    /// For an inline port, after [`check`](Self::check): sends a message here and now if it can.
-    #[inline(always)]
-    pub(crate) fn send_fast(&mut self, peer: Id, bytes: &[u8], tag: u64) -> Option<Token> {
-        let (owner, _) = self.inline.as_mut()?;
-        let sent = owner.with(
-            #[inline(always)]
-            |poller| poller.as_mut()?.worker.send_fast(peer, bytes),
-        );
-        self.owes_pass |= sent? == Sent::InNextPass;
-        Some(self.slots.claim_sent(tag, peer, bytes.len() as u64))
-    }
-
-    /// For an inline port, after [`check`](Self::check): posts a plain receive into host memory on
-    /// the fast path if it can.
-    ///
-    /// # Safety
-    ///
-    /// If it can, [`claim_fast`](Self::claim_fast) follows with the memory that `into` is in.
-    #[inline(always)]
-    pub(crate) unsafe fn receive_fast(&mut self, peer: Id, into: Extent) -> bool {
-        let Some((owner, _)) = &mut self.inline else { return false };
-        let serial = self.slots.next_serial();
-        owner.with(
-            #[inline(always)]
-            |poller| poller.as_mut().is_some_and(|it| it.worker.receive_fast(peer, serial, into)),
-        )
-    }
-
-    #[inline(always)]
-    pub(crate) fn claim_fast(&mut self, local: LocalMemory<'_>, peer: Id, tag: u64) -> Token {
+    fn claim_with(&mut self, tag: u64, local: LocalMemory<'_>) -> u16 {
         let (token, slot) = self.slots.claim(tag);
-        (slot.is_receive, slot.peer) = (true, peer);
         slot.hold(local);
-        token
+        token.slot()
     }
 
+    /// Hands a claimed slot's operation to a worker, for a peer or for `Id::NONE`. The slot holds all
+    /// that `work` and `gate` point to, and `work` stays inside its memory.
     #[inline(always)]
-    pub(super) fn is_inline(&self) -> bool {
-        self.inline.is_some()
-    }
-
-    /// Hands a claimed slot's operation to a worker, for a peer or for `Id::NONE`.
-    ///
-    /// # Safety
-    ///
-    /// The slot holds all that `work` and `gate` point to, and `work` stays inside its memory.
-    #[inline(always)]
-    pub(crate) unsafe fn dispatch(
-        &mut self,
+    fn dispatch(
+        self,
         slot: u16,
         (worker, peer): (usize, Id),
         work: Work,
@@ -178,67 +321,26 @@ impl Port {
         if !options.are_plain() {
             // By value, so that nothing of a plain operation has to be in memory.
             let own;
-            (deadline_ns, own, latch) = held.apply(Options { ..*options });
+            (deadline_ns, own, latch) = held.hold_options(Options { ..*options });
             gate = own.unwrap_or(gate);
         }
         let request = Request { serial: token.serial, peer, deadline_ns, gate, latch, work };
-        if let Some(&(_, place)) = self.inline.as_ref() {
-            self.owes_pass = true;
-            let now_ns = clock::precise_ns();
-            self.with_poller(|poller, _| poller.worker.submit(place, request, now_ns));
-            return token;
-        }
-        if matches!(work, Work::Receive(Intake { contested: true, .. })) {
-            self.offer_to_others(&request);
-        }
-        self.lanes[worker].send(request);
+        self.channels.send(worker, request);
         token
     }
-
-    /// Sends a receive from any peer to all workers but the first, which alone minds its deadline and
-    /// its gate.
-    fn offer_to_others(&mut self, request: &Request) {
-        let is_gated = request.gate.is_callers();
-        self.shared.enter(request.serial, is_gated);
-        for lane in &mut self.lanes[1..] {
-            // SAFETY: The slot holds the latch, and only the worker that claims the receive uses it.
-            let latch = request.latch.as_deref().map(|latch| unsafe { Alias::new(latch) });
-            let gate = if is_gated { Gate::Offered } else { Gate::Open };
-            lane.send(Request { deadline_ns: 0, gate, latch, ..*request });
-        }
-    }
 }
 
-impl super::Lane {
-    #[inline(always)]
-    fn send(&mut self, request: Request) {
-        // The channel has room for every slot, so this fails only once the worker has gone. The
-        // port then ends the operation itself.
-        self.end.requests.send_at_once(request).ok();
-        self.waker.wake();
-    }
-}
-
-impl Slot {
-    /// Holds what the options name, and returns the deadline, the gate and the latch.
-    #[inline(never)]
-    pub(super) fn apply(
-        &mut self,
-        options: Options<'_>,
-    ) -> (u64, Option<Gate>, Option<Alias<Latch>>) {
-        let deadline_ns =
-            options.timeout.map_or(0, |timeout| clock::deadline_ns(nanoseconds(timeout)));
-        self.holds_more = true;
-        let Extras { event, trigger, latch, .. } = &mut self.extras;
-        // SAFETY: Each is an `Arc`, and the slot holds a clone until the operation has completed.
-        unsafe {
-            let gate = options.after.map(|after| match after {
-                After::Event(given) => Gate::Event(Alias::new(event.insert(given.clone()))),
-                After::Trigger(given, value) => {
-                    Gate::Trigger(Alias::new(trigger.insert(given.clone())), value)
-                }
-            });
-            (deadline_ns, gate, options.latch.map(|given| Alias::new(latch.insert(given.clone()))))
-        }
+#[cold]
+fn why_not(channels: &Channels, engine: EngineId) -> Rejection {
+    if channels.is_forked() {
+        Rejection::Forked
+    } else if channels.is_stopping() {
+        Rejection::Closed
+    } else if engine != channels.engine() {
+        Rejection::ForeignHandle
+    } else {
+        // Relaxed: only a count.
+        channels.workers().back_pressure.fetch_add(1, Ordering::Relaxed);
+        Rejection::Full
     }
 }

@@ -28,8 +28,6 @@ const TANGLED: &[&str] = &[
     //
     "gpu",
     //
-    "port",
-    "transport",
 ];
 const BINDINGS: [&str; 3] = ["bin", "capi", "python"];
 /// The bindings may use their public items, and no others.

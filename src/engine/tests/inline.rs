@@ -1,4 +1,4 @@
-//! The inline drive's short ways for messages, mixed at random with its long ways, on one thread.
+//! The inline port's fast path for messages, mixed at random with operations, on one thread.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::config::Drive;
+use crate::shared::defects::{REACHED, SIMULATING};
 
 const DEPTH: usize = 200;
 const LONGEST_BYTES: usize = 5000;
@@ -161,12 +162,17 @@ fn converse(seed: u64, server: Engine, clients: Vec<Engine>, disturb: impl Fn())
 
 #[test]
 fn messages_keep_their_order_however_they_are_sent_and_received() {
+    SIMULATING.set(Some(None));
     for (seed, transport) in
         (0..12).zip([Transport::Shm, Transport::Shm, Transport::Tcp].into_iter().cycle())
     {
         let engine = |builder| start(inline(builder).transport(transport));
         let clients = (0..=seed % 2).map(|_| engine(builder())).collect();
         converse(seed, engine(listening()), clients, || {});
+    }
+    let reached = REACHED.take();
+    for part in ["lone message", "burst", "admitted receive"] {
+        assert!(reached.contains(&part), "no seed reached `{part}`");
     }
 }
 

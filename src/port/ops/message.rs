@@ -1,14 +1,11 @@
 //! Sending and receiving messages.
 
-use super::sealed::Submit;
-use super::{LocalMemory, Operation, Options, Source, options};
-use crate::error::Rejection;
-use crate::memory::id::Id;
-use crate::memory::region::Memory;
-use crate::memory::{Place, Slice};
-use crate::op::{Extent, Gate, Intake, Work};
+use super::operation::{Operation, Submit, options};
+use crate::memory::Slice;
 use crate::peer::Peer;
-use crate::port::{Port, Rejected, Token};
+use crate::port::args::{LocalMemory, Options};
+use crate::port::completion::{Rejected, Token};
+use crate::port::submit::Submitter;
 use crate::reduce::{Element, Reduce};
 
 /// Sends a message of any length, for a [`Receive`] at the peer.
@@ -48,48 +45,17 @@ impl<'a> Message<'a> {
     options!(gated);
 }
 
-#[inline(always)]
-fn extent(memory: &Memory, offset: u64, len: u64) -> Result<Extent, Rejection> {
-    Ok(Extent { start: memory.view(offset).together(len).ok_or(Rejection::SpansSegments)?, len })
-}
-
 const _: () = assert!(Message::MAX_COPIED_BYTES == crate::wire::frame::MAX_WHOLE_BYTES);
 
 impl Operation for Message<'_> {}
 
 impl Submit for Message<'_> {
     #[inline(always)]
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        let Self { peer: Peer { state, .. }, body, options } = self;
-        let local = match body {
-            Body::Registered(local) => local,
-            Body::Copied(bytes) => {
-                port.check(state.engine, 1)?;
-                if bytes.len() > Self::MAX_COPIED_BYTES {
-                    return Err(Rejection::TooLong.into());
-                }
-                if options.are_plain()
-                    && let Some(token) = port.send_fast(state.id, bytes, options.tag)
-                {
-                    return Ok(token);
-                }
-                let slot = port.claim(options.tag);
-                let work = Work::Send(port.copy_in(slot, bytes));
-                // SAFETY: The work points only to the slot's own copy.
-                return Ok(unsafe {
-                    port.dispatch(slot, (state.home, state.id), work, Gate::Open, &options)
-                });
-            }
-        };
-        let checked = port.check(state.engine, 1).and_then(|()| local.check(state.engine, false));
-        let work = match checked.and_then(|(memory, offset, len)| extent(memory, offset, len)) {
-            Ok(extent) => Work::Send(extent),
-            Err(reason) => return Err(local.reject(reason)),
-        };
-        let slot = port.claim(options.tag);
-        port.slot(slot).hold(local);
-        // SAFETY: The slot holds the memory that the work points to.
-        Ok(unsafe { port.dispatch(slot, (state.home, state.id), work, Gate::Open, &options) })
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        match self.body {
+            Body::Copied(bytes) => Ok(port.send_copy(&self.peer.state, bytes, &self.options)?),
+            Body::Registered(from) => port.send(&self.peer.state, from, &self.options),
+        }
     }
 }
 
@@ -116,7 +82,7 @@ impl<'a> Receive<'a> {
     /// A receive from any peer.
     ///
     /// It goes to every poller of the engine. While one of several is a whole port's depth behind,
-    /// it is rejected as [`Full`](Rejection::Full) although the port has room.
+    /// it is rejected as [`Full`](crate::Rejection::Full) although the port has room.
     #[inline]
     pub fn new(into: impl Into<LocalMemory<'a>>) -> Self {
         Self {
@@ -151,58 +117,15 @@ impl<'a> Receive<'a> {
     }
 
     options!(gated);
-
-    #[inline(always)]
-    fn check(&self, port: &mut Port) -> Result<Extent, Rejection> {
-        let engine = self.peer.map_or(port.engine(), |peer| peer.state.engine);
-        port.check(engine, 1)?;
-        let (memory, offset, mut len) = self.into.check(engine, true)?;
-        if let Source::Buf(buf) = &self.into.0 {
-            len = buf.capacity() as u64;
-        }
-        let Extent { start, .. } = extent(memory, offset, len)?;
-        if self
-            .reduce
-            .is_some_and(|(_, element)| !start.address.is_multiple_of(element.size() as u64))
-        {
-            return Err(Rejection::Misaligned);
-        }
-        if self.peer.is_none() {
-            if self.options.after.is_some() && !self.keeps_place {
-                return Err(Rejection::NeedsPeer);
-            }
-            port.check_room_everywhere()?;
-        }
-        Ok(Extent { start, len })
-    }
 }
 
 impl Operation for Receive<'_> {}
 
 impl Submit for Receive<'_> {
     #[inline(always)]
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        let into = match self.check(port) {
-            Ok(into) => into,
-            Err(reason) => return Err(self.into.reject(reason)),
-        };
-        let Self { into: local, peer, reduce, keeps_place, options } = self;
-        let mut target = peer.map_or((0, Id::NONE), |peer| (peer.state.home, peer.state.id));
-        let is_plain = options.are_plain() && reduce.is_none() && into.start.place == Place::Host;
-        // SAFETY: `check` found the extent in this memory, which the next slot gets.
-        if is_plain && unsafe { port.receive_fast(target.1, into) } {
-            return Ok(port.claim_fast(local, target.1, options.tag));
-        }
-        let mut contested = peer.is_none() && port.has_several_workers();
-        if contested && options.timeout.is_some_and(|timeout| timeout.is_zero()) {
-            // The first worker would time it out before another had looked.
-            (target.0, contested) = (port.worker_with_a_message(), false);
-        }
-        let slot = port.claim(options.tag);
-        port.slot(slot).hold(local);
-        let work = Work::Receive(Intake { into, reduce, contested, keeps_place });
-        // SAFETY: The slot holds the memory.
-        Ok(unsafe { port.dispatch(slot, target, work, Gate::Open, &options) })
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        let peer = self.peer.map(|peer| &*peer.state);
+        port.receive(peer, self.into, self.reduce, self.keeps_place, &self.options)
     }
 }
 
@@ -235,18 +158,7 @@ impl<'a> PutBack<'a> {
 impl Operation for PutBack<'_> {}
 
 impl Submit for PutBack<'_> {
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        let (state, local) = (&self.peer.state, LocalMemory::from(self.from));
-        port.check(state.engine, 1)?;
-        let (memory, offset, len) = local.check(state.engine, false)?;
-        let from = extent(memory, offset, len)?;
-        if from.start.place != Place::Host {
-            return Err(Rejection::NeedsHostMemory.into());
-        }
-        let (slot, work) = (port.claim(0), Work::PutBack { from, is_whole: self.is_whole });
-        port.slot(slot).hold(local);
-        let target = (state.home, state.id);
-        // SAFETY: The slot holds the memory, and the session reads only inside it.
-        Ok(unsafe { port.dispatch(slot, target, work, Gate::Open, &Options::default()) })
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        Ok(port.put_back(&self.peer.state, self.from.into(), self.is_whole)?)
     }
 }

@@ -1,17 +1,11 @@
 //! Operations that have no local memory: signals, revocations and atomic updates.
 
-use std::sync::Arc;
-
-use super::sealed::Submit;
-use super::{Operation, Options, options};
-use crate::error::Rejection;
-use crate::memory::Rights;
-use crate::memory::grants::Grantee;
+use super::operation::{Operation, Submit, options};
 use crate::memory::id::Id;
-use crate::op::{Gate, Held, Work};
 use crate::peer::{Grant, Peer, Remote};
-use crate::port::{Port, Rejected, Token};
-use crate::shared::SIGNAL_WORKER;
+use crate::port::args::Options;
+use crate::port::completion::{Rejected, Token};
+use crate::port::submit::Submitter;
 use crate::wire::frame::Update;
 
 /// Adds 1 to one of a peer's signals.
@@ -43,15 +37,8 @@ impl<'a> Signal<'a> {
 impl Operation for Signal<'_> {}
 
 impl Submit for Signal<'_> {
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        let state = &self.peer.state;
-        port.check(state.engine, 1)?;
-        if self.number >= state.terms.signals {
-            return Err(Rejection::UnknownSignal.into());
-        }
-        let (slot, work) = (port.claim(self.options.tag), Work::Signal(self.number));
-        // SAFETY: The work points to nothing.
-        Ok(unsafe { port.dispatch(slot, (state.home, state.id), work, Gate::Open, &self.options) })
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        Ok(port.raise_signal(&self.peer.state, self.number, &self.options)?)
     }
 }
 
@@ -71,16 +58,8 @@ impl<'a> SignalWait<'a> {
 impl Operation for SignalWait<'_> {}
 
 impl Submit for SignalWait<'_> {
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        port.check(port.engine(), 1)?;
-        if self.number as usize >= port.workers().signals.len() {
-            return Err(Rejection::UnknownSignal.into());
-        }
-        let (slot, gate) = (port.claim(self.options.tag), Gate::Signal(self.number, self.value));
-        // SAFETY: The gate points to nothing.
-        Ok(unsafe {
-            port.dispatch(slot, (SIGNAL_WORKER, Id::NONE), Work::Nothing, gate, &self.options)
-        })
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        Ok(port.await_signal(self.number, self.value, &self.options)?)
     }
 }
 
@@ -110,28 +89,15 @@ impl<'a> Revoke<'a> {
 impl Operation for Revoke<'_> {}
 
 impl Submit for Revoke<'_> {
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        let state = &self.grant.peer.state;
-        let has_room = port.check_revocation(state.engine)?;
-        let grant = Id(self.grant.id());
-        state.revoke(grant);
-        if !has_room {
-            return Ok(port.follow_revocation((state, grant), self.options)?);
-        }
-        let slot = port.claim(self.options.tag);
-        port.slot(slot).hold_revoker(Arc::clone(state));
-        // SAFETY: The slot holds the peer's state, which holds the ledger.
-        unsafe {
-            let gate = Gate::Quiet(Held::new(&state.ledger), grant);
-            Ok(port.dispatch(slot, (state.home, Id::NONE), Work::Nothing, gate, &self.options))
-        }
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        Ok(port.revoke(&self.grant.peer.state, Id(self.grant.id()), &self.options)?)
     }
 }
 
 /// Changes one aligned 64-bit word of a peer's host memory atomically. The completion's
 /// [`value`](crate::Completion::value) is what the word held before.
 ///
-/// The grant needs [`Rights::ATOMIC`]. The peer's worker applies it, so it is atomic with the
+/// The grant needs [`Rights::ATOMIC`](crate::Rights::ATOMIC). The peer's worker applies it, so it is atomic with the
 /// owner's own atomic instructions too. It is applied at most once: after a failure it may or may
 /// not have been.
 #[derive(Clone, Copy, Debug)]
@@ -164,18 +130,7 @@ impl<'a> Atomic<'a> {
 impl Operation for Atomic<'_> {}
 
 impl Submit for Atomic<'_> {
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        let Self { remote, update, options } = self;
-        port.check(remote.engine, 1)?;
-        if remote.descriptor.on_gpu {
-            return Err(Rejection::NeedsHostMemory.into());
-        }
-        remote.admit(Rights::ATOMIC, update.offset, 8)?;
-        if !update.offset.is_multiple_of(8) {
-            return Err(Rejection::Misaligned.into());
-        }
-        let (slot, work) = (port.claim(options.tag), Work::Atomic(update));
-        // SAFETY: The work points to nothing.
-        Ok(unsafe { port.dispatch(slot, (remote.home, remote.peer), work, Gate::Open, &options) })
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        Ok(port.update(self.remote, self.update, &self.options)?)
     }
 }

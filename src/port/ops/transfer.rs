@@ -1,120 +1,13 @@
 //! Reading and writing a peer's memory.
 
-use super::sealed::Submit;
-use super::{LocalMemory, Message, Operation, Options, Source, options};
-use crate::error::Rejection;
-use crate::memory::region::EngineId;
-use crate::memory::{Plan, Rights};
-use crate::op::{Gate, Held, Route, Transfer, Work};
+use super::operation::{Operation, Submit, options};
+use crate::memory::Plan;
 use crate::peer::Remote;
-use crate::port::{Port, Rejected, Token};
+use crate::port::args::{LocalMemory, Options, Spec};
+use crate::port::completion::{Rejected, Token};
+use crate::port::submit::Submitter;
 use crate::shared::Path;
 use crate::transport::Direction;
-
-/// All of a read or a write but its local memory.
-#[derive(Clone, Copy, Debug)]
-struct Spec<'a> {
-    direction: Direction,
-    remote: &'a Remote,
-    offset: u64,
-    plan: Option<&'a Plan>,
-    signal: Option<u32>,
-    trailer: Option<&'a [u8]>,
-    forbidden: u8,
-}
-
-impl<'a> Spec<'a> {
-    #[inline]
-    fn new(direction: Direction, remote: &'a Remote, plan: Option<&'a Plan>) -> Self {
-        Self { direction, remote, offset: 0, plan, signal: None, trailer: None, forbidden: 0 }
-    }
-
-    /// The transfer, good for as long as `local` and what this borrows are held.
-    #[inline(always)]
-    fn check(&self, engine: EngineId, local: &LocalMemory<'_>) -> Result<Transfer, Rejection> {
-        let Self { direction, remote, offset, plan, signal, trailer, forbidden } = *self;
-        if remote.engine != engine {
-            return Err(Rejection::ForeignHandle);
-        }
-        let (memory, local_offset, len) = local.check(engine, direction == Direction::Read)?;
-        let reach = plan.map(|plan| plan.0.reach);
-        let (source, destination) =
-            reach.map_or((len, len), |reach| (reach.source, reach.destination));
-        let (near, far, rights) = match direction {
-            Direction::Write => (source, destination, Rights::WRITE),
-            Direction::Read => (destination, source, Rights::READ),
-        };
-        if near > len {
-            return Err(Rejection::LocalRange);
-        }
-        remote.admit(rights, offset, far)?;
-        if signal.is_some_and(|number| number >= remote.signals) {
-            return Err(Rejection::UnknownSignal);
-        }
-        if trailer.is_some_and(|bytes| bytes.len() > Message::MAX_COPIED_BYTES) {
-            return Err(Rejection::TooLong);
-        }
-        // SAFETY: Each lies behind an `Arc`, which `start` puts in the slot before a worker sees it.
-        let (local, descriptor, shape) = unsafe {
-            (
-                Held::new(memory),
-                Held::new(&**remote.descriptor),
-                plan.map(|plan| Held::new(&*plan.0)),
-            )
-        };
-        let route =
-            Route { direction, local, local_offset, remote: descriptor, remote_offset: offset };
-        let bytes = reach.map_or(len, |reach| reach.bytes);
-        Ok(Transfer { route, shape, bytes, signal, trailer: None, forbidden })
-    }
-
-    /// Starts what `check` made of this and `local`, in a slot that has been claimed.
-    #[inline(always)]
-    fn start(
-        &self,
-        (port, slot): (&mut Port, u16),
-        local: LocalMemory<'_>,
-        mut transfer: Transfer,
-        options: &Options<'_>,
-    ) -> Token {
-        if let Some(bytes) = self.trailer {
-            transfer.trailer = Some((port.copy_in(slot, bytes).start.address, bytes.len() as u16));
-        }
-        port.slot(slot).hold(local);
-        port.slot(slot).hold_transfer(&self.remote.descriptor, self.plan);
-        let target = (self.remote.home, self.remote.peer);
-        // SAFETY: The slot holds the memory, the descriptor, the plan and the trailing message.
-        unsafe { port.dispatch(slot, target, Work::Transfer(transfer), Gate::Open, options) }
-    }
-
-    #[inline(always)]
-    fn submit(
-        &self,
-        port: &mut Port,
-        local: LocalMemory<'_>,
-        options: &Options<'_>,
-    ) -> Result<Token, Rejected> {
-        let engine = port.engine();
-        match port.check(engine, 1).and_then(|()| self.check(engine, &local)) {
-            Ok(transfer) => {
-                let slot = port.claim(options.tag);
-                Ok(self.start((port, slot), local, transfer, options))
-            }
-            Err(reason) => Err(local.reject(reason)),
-        }
-    }
-}
-
-impl Remote {
-    #[inline]
-    pub(super) fn admit(&self, rights: Rights, offset: u64, reach: u64) -> Result<(), Rejection> {
-        if !self.descriptor.rights.contains(rights) {
-            return Err(Rejection::MissingRights);
-        }
-        let is_inside = offset.checked_add(reach).is_some_and(|end| end <= self.descriptor.len);
-        is_inside.then_some(()).ok_or(Rejection::RemoteRange)
-    }
-}
 
 /// The methods that reads and writes share.
 macro_rules! transfer_options {
@@ -133,7 +26,8 @@ macro_rules! transfer_options {
             self
         }
 
-        /// Then sends this message, of at most [`Message::MAX_COPIED_BYTES`], once all the bytes are
+        /// Then sends this message, of at most
+        /// [`Message::MAX_COPIED_BYTES`](crate::Message::MAX_COPIED_BYTES), once all the bytes are
         /// visible at their destination. It is not ordered with other messages.
         pub fn then_send(mut self, message: &'a [u8]) -> Self {
             self.spec.trailer = Some(message);
@@ -194,8 +88,8 @@ impl Operation for Write<'_> {}
 
 impl Submit for Write<'_> {
     #[inline]
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        self.spec.submit(port, self.local, &self.options)
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        port.transfer(self.local, &self.spec, &self.options)
     }
 }
 
@@ -234,15 +128,15 @@ impl Operation for Read<'_> {}
 
 impl Submit for Read<'_> {
     #[inline]
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        self.spec.submit(port, self.local, &self.options)
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        port.transfer(self.local, &self.spec, &self.options)
     }
 }
 
 /// Many writes from regions, to any peers, as one submission with one token.
 ///
 /// Either all are accepted or none is. It takes a slot of the port for each write and one more, so
-/// a port that is not that deep is always [`Full`](Rejection::Full) for it. It
+/// a port that is not that deep is always [`Full`](crate::Rejection::Full) for it. It
 /// completes when all have ended, with the first fault and that write's peer, or with the total
 /// of their bytes. One that fails does not stop the others.
 #[derive(Clone, Copy, Debug)]
@@ -268,23 +162,8 @@ impl<'a> Scatter<'a> {
 impl Operation for Scatter<'_> {}
 
 impl Submit for Scatter<'_> {
-    fn submit(self, port: &mut Port) -> Result<Token, Rejected> {
-        let engine = port.engine();
-        port.check(engine, self.writes.len() + 1)?;
-        let checked = |write: &Write<'_>| write.spec.check(engine, &write.local);
-        for write in self.writes {
-            if matches!(write.local.0, Source::Buf(_)) {
-                return Err(Rejection::NeedsRegion.into());
-            }
-            checked(write)?;
-        }
-        let token = port.begin_group(self.tag, self.writes.len());
-        for write in self.writes {
-            if let (Source::Slice(slice), Ok(transfer)) = (&write.local.0, checked(write)) {
-                let slot = port.claim_in_group(token);
-                write.spec.start((port, slot), (*slice).into(), transfer, &write.options);
-            }
-        }
-        Ok(token)
+    fn submit(self, port: Submitter<'_>) -> Result<Token, Rejected> {
+        let writes = self.writes.iter().map(|write| (&write.local, &write.spec, &write.options));
+        Ok(port.scatter(writes, self.tag)?)
     }
 }

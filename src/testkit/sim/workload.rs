@@ -240,7 +240,7 @@ impl World {
         if let Some(element) = element {
             receive = receive.reduce(Reduce::Sum, element);
         }
-        if self.random.bool() || self.port(side).check_room_everywhere().is_err() {
+        if self.random.bool() || self.port(side).has_backlog() {
             receive = receive.from(&peer);
         }
         let submitted = self.port(side).submit(receive);

@@ -4,9 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering;
 
+use super::link::{Resources, ShmLink};
 use super::segment::{Field, LAYOUT, SEGMENT_BYTES, Segment};
 use super::wake::Habits;
-use super::{Resources, ShmLink};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::memory::Mapping;
@@ -68,12 +68,10 @@ impl Offer {
         let resources = Resources { own, peer, ear, bell, generation: fork::generation() };
         Ok(ShmLink::new(resources, self.habits, habits))
     }
-}
 
-impl ShmLink {
     /// A link at which arrives what it publishes.
-    pub fn loopback() -> Result<Self> {
-        let mut offer = Offer::new()?;
+    pub fn loopback() -> Result<ShmLink> {
+        let mut offer = Self::new()?;
         // One thread is both sides, so neither has a cache line to wait for.
         offer.habits.remove(Habits::REMOTE_FENCES);
         let [memfd, bell] = offer.fds().map(|fd| {

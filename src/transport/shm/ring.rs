@@ -9,7 +9,7 @@
 
 use std::sync::atomic::Ordering;
 
-use super::segment::Word;
+use super::word::Word;
 use crate::error::Fault;
 use crate::memory::span::Span;
 use crate::sys::copy::{LINE_BYTES, prefetch, prefetch_to_write};
@@ -186,7 +186,7 @@ impl Writer {
     }
 
     #[inline(always)]
-    pub fn note_flush(&mut self) {
+    pub fn end_batch(&mut self) {
         self.has_published = false;
     }
 

@@ -34,7 +34,7 @@ const WANTS_CREDIT: u64 = 2;
 const DECLARED: u64 = 1 << 63;
 
 /// The fences that a sender pays before it stops: about what one remote fence costs.
-const PATIENCE: u32 = if cfg!(spinlane_loom) { 1 } else { 128 };
+const FENCED_STREAK: u32 = if cfg!(spinlane_loom) { 1 } else { 128 };
 
 /// The two segments' words and the machine's fences, or a model of them.
 pub(super) trait Board {
@@ -95,7 +95,7 @@ impl<B: Board> Waker<B> {
             self.woken = if wake { nap } else { self.woken };
             return wake;
         }
-        if self.remote_fences && self.streak >= PATIENCE {
+        if self.remote_fences && self.streak >= FENCED_STREAK {
             self.unfenced = nap | DECLARED;
             self.board.store(Field::Unfenced, self.unfenced);
             // With the fence in `lie_down`: the sleeper sees this word, or we see its next nap.

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
 
-use super::TcpLink;
+use super::link::TcpLink;
 use crate::error::Fault;
 use crate::memory::span::Span;
 use crate::transport::{Lane, Link};
@@ -53,7 +53,7 @@ impl StandIn {
             // SAFETY: A slot is aligned and padded to whole words, and readable until released.
             let count = u64::from_le(unsafe { slot.ptr.cast::<u64>().read() });
             if slot.len < COUNT_BYTES || count > self.published {
-                self.link.health.fail(Fault::Protocol);
+                self.link.fail(Fault::Protocol);
                 return None;
             }
             self.credited = self.credited.max(count);

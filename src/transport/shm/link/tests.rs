@@ -1,7 +1,8 @@
 use std::fs::File;
 
-use super::offer::FDS;
-use super::segment::{SEGMENT_BYTES, Word};
+use super::super::offer::{FDS, Offer};
+use super::super::segment::SEGMENT_BYTES;
+use super::super::word::Word;
 use super::*;
 use crate::error::ErrorKind;
 use crate::transport::contract::{LANES, link_tests, receive, receive_or_fail, send, until};
@@ -26,7 +27,7 @@ link_tests!(pair());
 
 #[test]
 fn a_loopback_link_receives_what_it_publishes() {
-    let mut link = ShmLink::loopback().unwrap();
+    let mut link = Offer::loopback().unwrap();
     for round in 0..20_000u32 {
         let (lane, bytes) = (LANES[round as usize % 2], round.to_le_bytes().repeat(50));
         assert!(send(&mut link, lane, &bytes));

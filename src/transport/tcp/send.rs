@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
 
-use super::{HEADER_BYTES, WINDOW_BYTES, frame_bytes};
+use super::frame::{HEADER_BYTES, WINDOW_BYTES, frame_bytes};
 use crate::error::{Fault, Result};
 use crate::memory::span::Span;
 use crate::sys::copy::{copy_shared, prefetch};
@@ -17,7 +17,7 @@ const GATHERED_BODY_BYTES: usize = 16 << 10;
 
 /// Frames lie back to back from the front, and each starts within the window. Once all have
 /// left, the next starts at the front again.
-pub(super) struct Outbox {
+pub(super) struct SendBuffer {
     buffer: Mapping,
     slot_bytes: usize,
     /// The unsent bytes. `end` is where the vacant slot's frame starts.
@@ -33,7 +33,7 @@ pub(super) struct Outbox {
     total_bytes: u64,
 }
 
-impl Outbox {
+impl SendBuffer {
     pub fn new(slot_bytes: usize) -> Result<Self> {
         Ok(Self {
             buffer: Mapping::anonymous(WINDOW_BYTES + frame_bytes(slot_bytes))?,

@@ -56,6 +56,42 @@ fn a_frame_arrives_only_when_it_is_whole() {
     assert_eq!(receive_or_fail(&mut link, Lane::Message), Err(Fault::PeerClosed));
 }
 
+/// Good frames with dirty padding, then a bad length, in parts of any size on a real socket.
+#[test]
+fn frames_survive_any_cuts_until_a_bad_length() {
+    for seed in 0..40 {
+        let (mut random, lane) = (fastrand::Rng::with_seed(seed), LANES[seed as usize % 2]);
+        let longest = SLOT_BYTES[lane as usize];
+        let size = |random: &mut fastrand::Rng| {
+            let most = [9, 200, 5000, longest][random.usize(..4)];
+            if random.u8(..8) == 0 { most } else { random.usize(1..=most) }
+        };
+        let (mut stream, mut slots) = (Vec::new(), Vec::new());
+        for _ in 0..30 {
+            let len = size(&mut random);
+            let mut padded = vec![0; len.next_multiple_of(8)];
+            random.fill(&mut padded);
+            stream.extend_from_slice(&[&(len as u64).to_le_bytes()[..], &padded].concat());
+            slots.push(padded[..len].to_vec());
+        }
+        let bad = [0, longest as u64 + 1, random.u64(1 << 32..)][random.usize(..3)];
+        stream.extend([bad.to_le_bytes(), 1u64.to_le_bytes(), *b"too late"].concat());
+
+        let (mut link, sockets) = half();
+        let mut socket = &sockets[lane as usize];
+        socket.set_nodelay(true).and(socket.set_nonblocking(true)).unwrap();
+        let (mut unsent, mut received) = (&stream[..], Vec::new());
+        let fault = until(|| {
+            let part = &unsent[..size(&mut random).min(unsent.len())];
+            unsent = &unsent[socket.write(part).unwrap_or(0)..];
+            received.extend((0..random.u8(..3)).map_while(|_| receive(&mut link, lane)));
+            link.poll().err()
+        });
+        received.extend(std::iter::from_fn(|| receive(&mut link, lane)));
+        assert!(fault == Fault::Protocol && received == slots, "seed {seed} fails: {fault}");
+    }
+}
+
 #[test]
 fn padding_carries_no_old_bytes() {
     let (mut link, [mut socket, _bulk]) = half();

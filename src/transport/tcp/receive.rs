@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use super::{HEADER_BYTES, WINDOW_BYTES, frame_bytes};
+use super::frame::{HEADER_BYTES, WINDOW_BYTES, frame_bytes};
 use crate::error::{Fault, Result};
 use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
@@ -13,7 +13,7 @@ const MOVED_BYTES: usize = 4096;
 
 /// A read fills the window, and goes past it only to finish a frame and get the next header.
 /// So every frame fits where it starts, and a long one is never moved.
-pub(super) struct Inbox {
+pub(super) struct ReceiveBuffer {
     buffer: Mapping,
     slot_bytes: usize,
     /// The unreleased bytes. `start` is where a frame starts.
@@ -26,7 +26,7 @@ pub(super) struct Inbox {
     total_bytes: u64,
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     pub fn new(slot_bytes: usize) -> Result<Self> {
         let buffer = Mapping::anonymous(WINDOW_BYTES + frame_bytes(slot_bytes) + HEADER_BYTES)?;
         Ok(Self { buffer, slot_bytes, start: 0, end: 0, lent: false, ended: false, total_bytes: 0 })
