@@ -14,10 +14,14 @@ PUBLIC_API = .ci/public-api.py $(TARGET)/doc/spinlane
 COMPARE = .cache/bench/venv/bin/python -m benches.compare
 
 .PHONY: help demo test test-host test-loom test-verbs test-verbs-ci test-gpu lint
-.PHONY: test-mlx5 test-mlx5-current test-dlopen bindings
+.PHONY: test-mlx5 test-mlx5-current test-dlopen test-valgrind bindings
 .PHONY: install-c header test-c test-python test-servers test-servers-ci public-api
 .PHONY: bench bench-gpu
 .NOTPARALLEL:
+
+# Valgrind runs one thread at a time, and without fair turns one that spins keeps the rest waiting.
+VALGRIND = valgrind --quiet --error-exitcode=1 --fair-sched=yes
+VALGRIND_TESTS = every_seed every_target waiting_receives_end read_in_part transport::shm transport::tcp
 
 help:
 	@echo 'make demo       move a KV cache between two processes, and verify it'
@@ -26,6 +30,7 @@ help:
 	@echo 'make test-mlx5  the RDMA tests through libmlx5, on an emulated NIC'
 	@echo 'make test-mlx5-current  the same as RoCE, on the newest rdma-core or that in RDMA_CORE'
 	@echo 'make test-dlopen  the command with verbs-dlopen: on the emulated NIC, and with no libibverbs'
+	@echo 'make test-valgrind  tests of the core under memcheck; takes TESTS'
 	@echo 'make test-gpu   the tests that need a GPU'
 	@echo 'make test-python  ruff, mypy and pytest on the wheel; downloads PyTorch and a small model'
 	@echo 'make test-servers  released vLLM and SGLang on the CPU; downloads them, and takes SERVERS'
@@ -96,6 +101,12 @@ test-dlopen:
 	@.ci/setup build
 	$(CARGO) test --locked $(DLOPEN) --test cli libibverbs
 	tests/emulated-nic/run $(CARGO) test --locked $(DLOPEN) --test cli -- --ignored on_verbs
+
+test-valgrind:
+	@.ci/setup build valgrind
+	SPINLANE_TEST_SEEDS=$${SPINLANE_TEST_SEEDS:-20} $(TEST) --lib \
+		--config 'target."cfg(unix)".runner="$(VALGRIND)"' \
+		-- --test-threads=1 $(or $(TESTS),$(VALGRIND_TESTS))
 
 test-gpu:
 	@.ci/setup build
