@@ -24,17 +24,13 @@ const LINE_BYTES: usize = 128;
 /// Fruitless polls between two questions to the driver, each of which costs a microsecond.
 const POLLS_PER_QUERY: u32 = 1024;
 
-/// One piece no longer than this goes to or from a slot by a copy engine. Unlike a kernel, that
-/// waits neither for the model nor for another process's turn on the GPU.
-const SHORT_BYTES: u64 = 4096;
-
 /// What a copier takes from the driver.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Resources {
     stream: RawStream,
-    /// The staging slots, the ring, and the words that kernels and short copies report to.
+    /// The staging slots, the ring, and the word that kernels report to.
     pinned: u64,
-    /// The counters of each launch in flight, and then a word that is always 0.
+    /// The counters of each launch in flight.
     counts: u64,
 }
 
@@ -46,12 +42,6 @@ impl Resources {
     fn word(&self) -> &AtomicU64 {
         // SAFETY: The word is aligned and never freed, and the CPU reaches it only through here.
         unsafe { AtomicU64::from_ptr((self.ring() + RING_BYTES) as *mut u64) }
-    }
-
-    /// The ticket of a short copy, until a copy engine clears it behind that.
-    fn short_word(&self) -> &AtomicU64 {
-        // SAFETY: As in `word`.
-        unsafe { AtomicU64::from_ptr((self.ring() + RING_BYTES + 64) as *mut u64) }
     }
 }
 
@@ -68,8 +58,6 @@ pub(super) struct Queue {
     ends: [u64; MAX_LAUNCHES as usize],
     /// Whether the caller has been told where the next table starts.
     is_table_lent: bool,
-    /// The last short copy.
-    short: Ticket,
     fruitless_polls: u32,
     fault: Option<Fault>,
 }
@@ -85,7 +73,7 @@ impl Queue {
             Some(spare) => spare,
             None => Resources {
                 pinned: cuda.allocate_pinned(STAGING_BYTES + RING_BYTES as usize + LINE_BYTES)?,
-                counts: device.context.allocate(((MAX_LAUNCHES + 1) * COUNTS_BYTES) as usize)?,
+                counts: device.context.allocate((MAX_LAUNCHES * COUNTS_BYTES) as usize)?,
                 stream: cuda.create_urgent_stream()?,
             },
         };
@@ -101,7 +89,6 @@ impl Queue {
             tail: 0,
             ends: [0; MAX_LAUNCHES as usize],
             is_table_lent: false,
-            short: 0,
             fruitless_polls: 0,
             fault: None,
         })
@@ -110,12 +97,8 @@ impl Queue {
     /// Takes note of the launches that have finished.
     fn reap(&mut self) {
         // Acquire: pairs with the kernel's system-wide fence before it stores its ticket.
-        let mut finished = self.resources.word().load(Ordering::Acquire);
-        // Acquire: the stream orders the word's copy behind the payload's.
-        if self.short > finished && self.resources.short_word().load(Ordering::Acquire) == 0 {
-            finished = self.short;
-        }
-        if finished <= self.finished {
+        let finished = self.resources.word().load(Ordering::Acquire);
+        if finished == self.finished {
             return;
         }
         (self.finished, self.fruitless_polls) = (finished, 0);
@@ -163,17 +146,6 @@ impl Queue {
         Ok(ticket)
     }
 
-    /// The two addresses and the length of a short copy. There is one word for those, so it is
-    /// made only in an idle stream.
-    fn as_short(&self, batch: Batch<'_>, [from, to]: [Side; 2]) -> Option<[u64; 3]> {
-        let piece = batch.piece(0);
-        let ends = [from.address(piece.source, 0), to.address(piece.destination, 0)];
-        let is_in_slot = |address| (self.resources.pinned..self.resources.ring()).contains(address);
-        let is_short = batch.count() == 1 && piece.len <= SHORT_BYTES && from.recall().is_none();
-        (is_short && self.finished == self.launched && ends.iter().any(is_in_slot))
-            .then_some([ends[0], ends[1], piece.len])
-    }
-
     /// # Safety
     ///
     /// As for [`Copier::copy`].
@@ -183,21 +155,6 @@ impl Queue {
         sides: [Side; 2],
         may_overlap: bool,
     ) -> Result<Ticket, Fault> {
-        if let Some([from, to, len]) = self.as_short(batch, sides) {
-            let Resources { stream, counts, .. } = self.resources;
-            let (zero, word) = (counts + MAX_LAUNCHES * COUNTS_BYTES, self.resources.short_word());
-            // Relaxed: the stream is idle, and the call of the driver orders this before the copy.
-            word.store(self.launched + 1, Ordering::Relaxed);
-            let word = word.as_ptr() as u64;
-            // SAFETY: The caller vouches for the piece, and the words are never freed.
-            self.short = self.launch(self.head, |Launch { cuda, .. }| unsafe {
-                cuda.copy_all(stream, [&[from], &[to], &[len]])?;
-                // The payload may be on its way, and an error says that nothing is.
-                cuda.copy(stream, zero, word, 8).inspect_err(|_| _ = cuda.synchronize(stream))?;
-                Ok(0)
-            })?;
-            return Ok(self.short);
-        }
         let (start, table) = self.table(batch.index().len());
         // SAFETY: `has_room` found the table free, and it stays taken until the launch has
         // finished. The caller vouches for the pieces.

@@ -208,12 +208,10 @@ impl Current {
         stream: RawStream,
         [sources, destinations, lens]: [&[u64]; 3],
     ) -> Result<(), Code> {
-        // In stream order. The driver would give one short copy to the GPU's cores, unless it is
-        // asked to overlap with them, which makes a long list slower.
-        let attributes = [1, 0, 0, 0, 0, u32::from(lens.len() == 1)];
+        const IN_STREAM_ORDER: [u32; 6] = [1, 0, 0, 0, 0, 0];
         let count = lens.len();
         assert!(sources.len() == count && destinations.len() == count);
-        let Some(batch) = api::copy_batch() else {
+        let Some(batch) = api::copy_batch().filter(|_| count > 1) else {
             // SAFETY: The caller vouches for the ranges.
             return (0..count).try_for_each(|at| unsafe {
                 self.copy(stream, sources[at], destinations[at], lens[at] as usize)
@@ -221,7 +219,9 @@ impl Current {
         };
         let (to, from, lens) = (destinations.as_ptr(), sources.as_ptr(), lens.as_ptr());
         // SAFETY: Each list has `count` entries, and the caller vouches for the ranges.
-        Code::check(unsafe { batch(to, from, lens, count, &attributes, &0, 1, &mut 0, stream.0) })
+        Code::check(unsafe {
+            batch(to, from, lens, count, &IN_STREAM_ORDER, &0, 1, &mut 0, stream.0)
+        })
     }
 
     /// How much of the GPU's memory nobody has taken.
