@@ -307,7 +307,7 @@ class Bench:
 
         self.check("torch", request, by_indexing, ends)
         (_, ours), (port, theirs) = self.near.drop_in(), self.far("drop_in")
-        arrays = [
+        arrays: list[Any] = [
             (np.array(bases, np.uint64)[:, None] + pages.astype(np.uint64) * request.page).ravel()
             for bases, pages in ((ours, request.source), (theirs, request.destination))
         ]
