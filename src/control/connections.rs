@@ -122,10 +122,12 @@ impl Connections {
         if let Some(quickest) = self.all.values().map(|conn| conn.heartbeat(&self.cx)).min() {
             self.quicken(quickest);
         }
-        for key in self.keys() {
-            if self.all.get_mut(&key).is_some_and(|conn| conn.tick(&self.cx, now, self.tick / 2)) {
-                self.with(key, |_| {});
-            }
+        // Only those that are due are collected, so that an idle tick allocates nothing.
+        let (cx, slack) = (&self.cx, self.tick / 2);
+        let due =
+            self.all.iter_mut().filter_map(|(&key, it)| it.tick(cx, now, slack).then_some(key));
+        for key in due.collect::<Vec<_>>() {
+            self.with(key, |_| {});
         }
         self.cx.peers.tick(now);
     }
