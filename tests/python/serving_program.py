@@ -4,8 +4,8 @@ The data path of the serving connectors between two processes, with no server. P
 sends layer by layer to decode's two. Then it freezes with writes under way, decode aborts and
 reuses the blocks, and prefill wakes. It fails on a wrong byte, and prints figures as JSON.
 
-The cache is laid out as vLLM's LBHNC. `cuda` allocates it in one piece, as vLLM does beside the
-connector. `vmm` maps each layer into one reserved range, as vLLM's extensible cache does.
+The cache is laid out as vLLM's LBHNC. `cuda` allocates it in one piece, as vLLM does for the
+connector. `vmm` maps each layer into one reserved range, as its exportable extensible cache does.
 """
 
 import ctypes
@@ -35,8 +35,9 @@ def mapped(layer_bytes):
     cuda, u64 = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64
     torch.zeros(1, device="cuda")
     base, handle, size = u64(), u64(), u64(layer_bytes)
-    # CUmemAllocationProp: pinned, on device 0, fit for GPUDirect. CUmemAccessDesc: read and write.
-    properties = (ctypes.c_int * 8)(1, 0, 1, 0, 0, 0, 1 << 8, 0)
+    # CUmemAllocationProp: pinned, exported as a descriptor, on device 0, fit for GPUDirect.
+    properties = (ctypes.c_int * 8)(1, 1, 1, 0, 0, 0, 1 << 8, 0)
+    # CUmemAccessDesc: device 0 reads and writes.
     access = (ctypes.c_int * 3)(1, 0, 3)
     # vLLM commits only the start of each layer's range.
     total = u64(2 * LAYERS * layer_bytes)

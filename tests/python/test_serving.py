@@ -148,5 +148,5 @@ def test_a_fine_tune_is_told_from_its_model(start, tmp_path):
 )
 def test_between_processes_with_prefill_frozen(transport, memory):
     figures = last_json(python(ROOT / "tests/python/serving_program.py", transport, memory))
-    path = "cuda-ipc" if (transport, memory) == ("shm", "cuda") else "packed"
+    path = "cuda-ipc" if transport == "shm" and memory != "host" else "packed"
     assert figures["paths"] == [f"{transport}/{path}"]

@@ -21,8 +21,6 @@ from .layout import Integers, Layout, MismatchError, Tables, check_covered
 from .mailbox import Mailbox, Message, log
 from .report import Report
 
-_CONNECT_SECONDS = 10.0
-
 
 class Prefill(Protocol):
     """A prefill server. Equal ones share their connections, so make it a frozen dataclass."""
@@ -182,7 +180,7 @@ class Receiver:
 
     def _connect(self, server: _Server, addresses: list[str]) -> None:
         try:
-            server.connecting = [self._engine.start_connect(a, _CONNECT_SECONDS) for a in addresses]
+            server.connecting = [self._engine.start_connect(address) for address in addresses]
         except Error as error:
             self._forget(server, f"cannot connect to {server.prefill}: {error}")
 

@@ -5,6 +5,7 @@
 Importing this module does not import vLLM.
 """
 
+import sys
 import traceback
 from importlib import import_module
 from typing import Any
@@ -29,7 +30,7 @@ def register() -> None:
 
 def refuse_own_connector() -> None:
     """Refuses a call of the drop-in by vLLM's own Mooncake connector, which would never revoke."""
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if ".kv_connector.v1.mooncake." in frame.f_globals.get("__name__", ""):
             raise ConfigError(
                 "spinlane has not taken the place of vLLM's Mooncake connector, so an aborted "

@@ -107,7 +107,8 @@ class SpinlaneConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
         # With LEGACY_IPC vLLM does not map its cache with CUDA's virtual memory calls. Such memory
-        # has no IPC handle, so servers on one host would move it through the CPU.
+        # has no IPC handle, so servers on one host would move it through the CPU. EXPORTS_FD
+        # would give it one, but stops the start wherever vLLM cannot map its cache so.
         if uses_cuda_ipc(kv_transfer_config.kv_connector_extra_config):
             return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
         return KVCacheAccess.REGISTERS
