@@ -24,11 +24,7 @@ const LAYERS: [&[&str]; 10] = [
 ];
 const CORE: [&str; 8] = ["port", "control", "worker", "conn", "rail", "op", "shared", "transport"];
 /// Modules that still have an import circle, or a type whose methods lie in several files.
-const TANGLED: &[&str] = &[
-    //
-    "gpu",
-    //
-];
+const TANGLED: &[&str] = &["gpu"];
 const BINDINGS: [&str; 3] = ["bin", "capi", "python"];
 /// The bindings may use their public items, and no others.
 const PUBLIC_MODULES: [&str; 4] = ["config", "gpu", "metrics", "topology"];
