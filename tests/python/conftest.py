@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +12,9 @@ import spinlane
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 60
+
+# A shell starts a background job with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def connected(transport, **settings):
