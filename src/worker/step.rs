@@ -163,6 +163,11 @@ impl Worker {
         self.all.cx.transfers > 0
     }
 
+    #[cfg(any(test, feature = "testkit"))]
+    pub fn has_gpu_work(&self) -> bool {
+        self.all.cx.gpus.is_busy()
+    }
+
     /// Whether some links are heard only through the waker's epoll set.
     #[inline]
     pub fn has_parked(&self) -> bool {

@@ -280,7 +280,10 @@ impl World {
     fn work_again(&mut self) {
         self.cancel_waits();
         // A slow GPU may still be serving transfers that have been given up.
-        self.until("the kernels to finish", |world| world.arena.running_kernels() == 0);
+        self.until("the GPUs to finish", |world| {
+            let mut pollers = world.sides.iter().flat_map(|side| &side.stand.pollers);
+            world.arena.running_kernels() == 0 && !pollers.any(|it| it.worker.has_gpu_work())
+        });
         // A fault that no end had noticed may still spoil an attempt.
         for attempt in 0.. {
             assert!(attempt < 3, "nothing works although the faults have ended");
