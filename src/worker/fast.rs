@@ -9,7 +9,7 @@
 
 use super::dispatch::Dispatcher;
 use super::tasks::Reader;
-use crate::conn::{Connection, SLOTS_PER_PASS};
+use crate::conn::{Connection, Receiver, SLOTS_PER_PASS, Stream};
 use crate::memory::id::Id;
 use crate::memory::span::{Span, copy_payload, write_headed};
 use crate::memory::{Place, Spot};
@@ -81,9 +81,10 @@ pub(super) struct FastPath {
     /// Who got the last message since a pass, if anyone.
     to: Id,
     burst: Burst,
-    /// Whether a peer has got several messages in a row since the last pass, and before that one.
-    /// Then the next is taken to have company too, and waits to share its slot.
-    has_had_several: [bool; 2],
+    /// Bit 0: a peer has got several messages in a row since the last pass. Bit 1: before that one.
+    /// Then the next is taken to have company too, and waits to share its slot. With two flags,
+    /// loading both would stall behind the store of one.
+    several: u32,
     /// A ring with an entry for each of the port's slots. The port reads an entry that has landed
     /// before it can collect any later one, and so before the entry is used again.
     receives: Box<[Receive]>,
@@ -100,7 +101,7 @@ impl FastPath {
             port,
             to: Id::NONE,
             burst: Burst::NONE,
-            has_had_several: [false; 2],
+            several: 0,
             receives: vec![Receive::default(); depth.next_power_of_two()].into(),
             from: Id::NONE,
             first: 0,
@@ -122,8 +123,8 @@ impl FastPath {
         (all.lines_of(self.port)[0] == 0).then_some(())?;
         let (conn, link) = all.tasks.of(peer, all.cx.now)?.conn_and_link()?;
         let ((sender, stream), bytes) = (conn.outgoing()?, framed_bytes(message.len()));
-        self.has_had_several[0] |= std::mem::replace(&mut self.to, peer) == peer;
-        let is_alone = self.has_had_several == [false; 2] && bytes <= sender.credit();
+        self.several |= u32::from(std::mem::replace(&mut self.to, peer) == peer);
+        let is_alone = self.several == 0 && bytes <= sender.credit();
         if is_alone && stream.send_now(link, message) {
             reached("lone message");
             sender.count(bytes, 1, message.len() as u64);
@@ -146,7 +147,7 @@ impl FastPath {
     fn commit_burst(&mut self, all: &mut Dispatcher) {
         reached("burst");
         let burst = std::mem::replace(&mut self.burst, Burst::NONE);
-        self.has_had_several[0] |= burst.messages > 1;
+        self.several |= u32::from(burst.messages > 1);
         let conn = all.tasks.conn(self.to, all.cx.now).and_then(Connection::outgoing);
         let (sender, stream) = conn.expect("nothing has touched it during the burst");
         stream.extend(burst.frame_bytes);
@@ -157,7 +158,7 @@ impl FastPath {
     #[inline(always)]
     pub fn begin_pass(&mut self, all: &mut Dispatcher) {
         self.end_burst(all);
-        (self.to, self.has_had_several) = (Id::NONE, [false, self.has_had_several[0]]);
+        (self.to, self.several) = (Id::NONE, (self.several & 1) << 1);
     }
 
     /// Takes a plain receive into host memory, from this peer or from `Id::NONE`, if it can wait
@@ -239,10 +240,13 @@ impl FastPath {
     }
 
     /// Lands the messages at the front of an arrived slot, while they are whole and fit their
-    /// receives. Says whether that was all of it, unless something comes before them.
+    /// receives. Says whether that was all of it, unless the slot is broken.
     #[inline(always)]
-    fn land(&mut self, cx: &Context, conn: &mut Connection, slot: Span) -> Option<bool> {
-        let (receiver, stream) = conn.incoming(cx)?;
+    fn land(
+        &mut self,
+        (receiver, stream): (&mut Receiver, &mut Stream),
+        slot: Span,
+    ) -> Option<bool> {
         let frames = stream.unread(slot).ok()?;
         let (allowed, first) = (frames.len.min(receiver.peer_credit()), self.first);
         let (mut next, mut taken, mut payload_bytes) = (first, 0, 0);
@@ -274,8 +278,11 @@ impl FastPath {
         let (first, peer) = (self.first, conn.id());
         // The flush returns the credit for the last message's slot.
         let is_ready = self.awaits(peer) && !conn.owes_frames() && link.flush().is_ok();
-        let slot = is_ready.then(|| link.await_message()).flatten();
-        if slot.and_then(|slot| self.land(&all.cx, conn, slot)) == Some(true) {
+        // Every check comes before the wait, where it delays no message.
+        if let Some(incoming) = conn.incoming(&all.cx).filter(|_| is_ready)
+            && let Some(slot) = link.await_message()
+            && self.land(incoming, slot) == Some(true)
+        {
             link.release(Lane::Message);
         }
         match self.first.wrapping_sub(first) {
@@ -304,7 +311,7 @@ impl FastPath {
         while !is_stuck && self.first != self.end && slots < SLOTS_PER_PASS {
             let Some(slot) = link.arrived(Lane::Message) else { break };
             (LINE_BYTES..slot.len).step_by(LINE_BYTES).for_each(|at| prefetch(slot.skip(at).ptr));
-            match self.land(cx, conn, slot) {
+            match conn.incoming(cx).and_then(|incoming| self.land(incoming, slot)) {
                 Some(true) => link.release(Lane::Message),
                 _ => is_stuck = self.first != self.end,
             }
