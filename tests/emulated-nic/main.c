@@ -8,12 +8,13 @@
 #include <time.h>
 
 uint64_t now_ns;
+const struct model *model;
 
 static int open_device(struct context *context, const struct hello *hello) {
     int bar = reopen(context->pid, hello->bar, 0);
-    void *mapped = ftruncate(bar, BAR_BYTES)
+    void *mapped = ftruncate(bar, model->bar_bytes)
                        ? MAP_FAILED
-                       : mmap(NULL, BAR_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, bar, 0);
+                       : mmap(NULL, model->bar_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, bar, 0);
     close(bar);
     if (mapped == MAP_FAILED) return EIO;
     context->bar = mapped;
@@ -30,7 +31,7 @@ static void close_context(struct context *context) {
         }
     }
     if (context->bar) {
-        munmap(context->bar, BAR_BYTES);
+        munmap(context->bar, model->bar_bytes);
         close(context->events);
     }
     close(context->socket);
@@ -80,6 +81,7 @@ static bool serve_clients(int listener, long wait_ns) {
 
 int main(void) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
+    model = getenv("EMULATED_NIC_EFA") ? &efa : &mlx5;
     struct sockaddr_un address = nic_address();
     int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
     if (bind(listener, (void *)&address, sizeof address) || listen(listener, 64))
@@ -91,7 +93,7 @@ int main(void) {
         struct timespec now;
         clock_gettime(CLOCK_MONOTONIC, &now);
         now_ns = now.tv_sec * 1000000000ull + now.tv_nsec;
-        if (step_transport()) idle_passes = 0;
+        if (model->step()) idle_passes = 0;
         EACH(cq, cq, CQ) announce_completions(cq);
         // A doorbell is a plain store and wakes nobody, so the NIC naps between looks.
         long nap_ns = idle_passes < 10 ? 0 : idle_passes < 2000 ? 20000 : 1000000;

@@ -1,9 +1,11 @@
 // The formats of a ConnectX: doorbells, WQEs and CQEs. Rings and doorbell records are in their
 // owner's memory, and only the doorbell registers are in the BAR.
-#include "nic.h"
+#include "mlx5.h"
 #include <rdma/mlx5-abi.h>
 
 enum {
+    // A page of the BAR has two doorbell registers, and each QP of a context has its own.
+    DOORBELLS = 512,
     FIRST_REGISTER = 0x800,
     REGISTER_BYTES = 512,
     BLOCK = MLX5_SEND_WQE_BB,
@@ -13,7 +15,7 @@ enum {
     END_OF_LIST_KEY = 0x100,
 };
 
-void mlx5_open(void *reply) {
+static void open_context(void *reply) {
     struct mlx5_ib_alloc_ucontext_resp out = {.qp_tab_size = 1 << 17,
                                               .bf_reg_size = REGISTER_BYTES,
                                               .tot_bfregs = DOORBELLS,
@@ -29,8 +31,34 @@ void mlx5_open(void *reply) {
     memcpy(reply, &out, sizeof out);
 }
 
-int mlx5_create_cq(struct cq *cq, const void *request, void *reply) {
+// The limits are those of a ConnectX-7, where our tables allow it.
+static void describe(struct ib_uverbs_query_device_resp *out, void *reply) {
+    (void)reply;
+    out->vendor_id = 0x2c9;
+    out->vendor_part_id = 4129;
+    out->max_qp = DOORBELLS;
+    out->max_mr = MAX_MRS;
+    out->max_qp_wr = 1 << 15;
+    out->max_cqe = (1 << 22) - 1;
+    out->max_sge = out->max_sge_rd = 30;
+    out->max_qp_rd_atom = out->max_qp_init_rd_atom = 16;
+}
+
+static void describe_port(unsigned device, struct ib_uverbs_query_port_resp *out) {
+    enum { SPEED_NDR = 128 };
+    bool is_roce = getenv("EMULATED_NIC_ROCE");
+    out->link_layer = is_roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
+    out->lid = is_roce ? 0 : device + 1;
+    out->flags = is_roce ? IBV_QPF_GRH_REQUIRED : 0;
+    out->max_msg_sz = MAX_MESSAGE;
+    out->active_speed = SPEED_NDR;
+}
+
+static bool accepts(const struct mr *mr) { return !(mr->access & IBV_ACCESS_ON_DEMAND); }
+
+static int create_cq(struct cq *cq, const void *request, void *reply) {
     const struct mlx5_ib_create_cq *in = request;
+    cq->entries++;
     cq->ring = in->buf_addr;
     cq->record = in->db_addr;
     cq->entry_bytes = in->cqe_size;
@@ -39,7 +67,7 @@ int mlx5_create_cq(struct cq *cq, const void *request, void *reply) {
     return poke(cq->object.context, cq->record + 4, &(uint32_t){~0u}, 4) ? 0 : EFAULT;
 }
 
-int mlx5_create_qp(struct qp *qp, const void *request, void *reply) {
+static int create_qp(struct qp *qp, const void *request, void *reply) {
     const struct mlx5_ib_create_qp *in = request;
     // A register is plain memory, where the store of a second QP would hide that of the first.
     bool is_taken[DOORBELLS] = {0};
@@ -76,6 +104,8 @@ bool take_doorbell(struct qp *qp) {
     }
     return has_rung;
 }
+
+static void forget(struct qp *qp) { take_doorbell(qp); }
 
 uint16_t posted(const struct qp *qp, int queue, uint16_t otherwise) {
     uint32_t count;
@@ -161,7 +191,6 @@ unsigned fetch_receive(const struct qp *qp, struct sge list[MAX_SGES]) {
     return count;
 }
 
-// Learns how far the owner has polled, and returns whether the CQ is armed behind its newest CQE.
 // Arming is read from the record, because all CQs of a context share one register.
 static bool read_record(struct cq *cq) {
     enum { INDEX_MASK = 0xffffff };
@@ -172,14 +201,6 @@ static bool read_record(struct cq *cq) {
     return arm >> 28 == cq->events % 4 && (cq->produced - arm) & INDEX_MASK;
 }
 
-// A CQE is announced once, even if the CQ is armed again before it has been polled.
-void announce_completions(struct cq *cq) {
-    if (cq->channel < 0 || cq->produced == cq->consumed || cq->produced == cq->announced) return;
-    if (!read_record(cq)) return;
-    cq->announced = cq->produced;
-    cq->events += write(cq->channel, &cq->object.cookie, sizeof cq->object.cookie) > 0;
-}
-
 union cqe {
     struct mlx5_cqe64 good;
     struct mlx5_err_cqe bad;
@@ -187,12 +208,7 @@ union cqe {
 
 static void produce(struct qp *qp, struct cq *cq, union cqe cqe, uint8_t syndrome) {
     if (syndrome) qp->attr.qp_state = IBV_QPS_ERR;
-    if (cq->produced - cq->consumed >= cq->entries) read_record(cq);
-    if (cq->produced - cq->consumed >= cq->entries && !cq->is_overrun) {
-        cq->is_overrun = true;
-        raise_event(&cq->object, IBV_EVENT_CQ_ERR);
-    }
-    if (cq->is_overrun) return;
+    if (!has_room(cq)) return;
     cqe.good.srqn_uidx = htobe32(qp->user_index);
     cqe.good.sop_drop_qpn |= htobe32(qp->number);
     cqe.good.op_own |= cq->produced / cq->entries & MLX5_CQE_OWNER_MASK;
@@ -229,3 +245,28 @@ void complete_receive(struct qp *qp, const struct request *request, const uint8_
     if (in_cqe) memcpy(&cqe, in_cqe, request->length);
     produce(qp, qp->recv_cq, cqe, syndrome);
 }
+
+const struct model mlx5 = {
+    .name = "mlx5",
+    .bar_bytes = DOORBELLS / 2 * PAGE,
+    .qp_type = IBV_QPT_RC,
+    .max_qps = MAX_QPS,
+    .max_cqs = MAX_CQS,
+    .required_attributes = {[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+                            [IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                            IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+                                            IBV_QP_MIN_RNR_TIMER,
+                            [IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                                            IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC},
+    .attributes = ~IBV_QP_QKEY,
+    .shows_port_state = true,
+    .open = open_context,
+    .describe = describe,
+    .describe_port = describe_port,
+    .accepts = accepts,
+    .create_cq = create_cq,
+    .create_qp = create_qp,
+    .forget = forget,
+    .read_record = read_record,
+    .step = step_rc,
+};

@@ -2,7 +2,6 @@
 #pragma once
 #include "socket.h"
 #include <errno.h>
-#include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
 #include <rdma/ib_user_verbs.h>
 #include <stdbool.h>
@@ -12,23 +11,16 @@
 #include <unistd.h>
 
 enum {
-    DEVICES = 4,
+    DEVICES = 32,
     MAX_CONTEXTS = 256,
     MAX_PDS = 1024,
     MAX_MRS = 1 << 17,
     MAX_CQS = 2048,
     MAX_QPS = 2048,
     PAGE = 4096,
-    MAX_MTU = 4096,
+    MAX_AHS = 1 << 14,
     MAX_MESSAGE = 1 << 30,
-    MAX_WQE_BYTES = 1024,
-    MAX_SGES = MAX_WQE_BYTES / sizeof(struct mlx5_wqe_data_seg),
-    // A page of the BAR has two doorbell registers, and each QP of a context has its own.
-    DOORBELLS = 512,
-    BAR_BYTES = DOORBELLS / 2 * PAGE,
 };
-
-#define SYNDROME(name) MLX5_CQE_SYNDROME_##name##_ERR
 
 // The time of this pass.
 extern uint64_t now_ns;
@@ -41,13 +33,15 @@ struct context {
     int socket, events;
     unsigned device;
     uint8_t *bar;
+    // How much of it an EFA has handed out.
+    uint64_t bar_used;
     // The device has failed under it.
     bool is_dead;
     uint64_t locked_bytes;
 };
 extern struct context contexts[MAX_CONTEXTS];
 
-enum kind { PD, MR, CQ, QP, KINDS };
+enum kind { PD, MR, AH, CQ, QP, KINDS };
 
 // Every object starts with this. A slot with no context is free.
 struct object {
@@ -58,6 +52,17 @@ struct object {
     uint32_t handle, users, async_events;
 };
 
+struct pd {
+    struct object object;
+    // How many of its address handles name each device.
+    uint32_t handles_for[DEVICES];
+};
+
+struct ah {
+    struct object object;
+    unsigned device;
+};
+
 struct mr {
     struct object object;
     uint64_t start, length, iova, locked_bytes;
@@ -66,7 +71,7 @@ struct mr {
 
 struct cq {
     struct object object;
-    // Addresses in the owner, of the CQEs and of the doorbell record.
+    // Of the CQEs and the doorbell record: addresses in the owner, or on EFA offsets in the BAR.
     uint64_t ring, record;
     uint32_t entries, entry_bytes;
     // Counts of CQEs, and of the events on `channel` that announced them.
@@ -85,7 +90,7 @@ struct qp {
     struct object object;
     struct cq *send_cq, *recv_cq;
     struct ib_uverbs_query_qp_resp attr;
-    // Addresses in the owner, of the two rings and of the doorbell record.
+    // Where the two rings and the doorbell record are, as for a CQ.
     uint64_t sq, rq, record;
     uint32_t number, sq_blocks, rq_entries, rq_stride, user_index, doorbell;
     bool scatters_to_cqe;
@@ -112,12 +117,42 @@ struct qp *find_qp(unsigned device, uint32_t number);
 void *create(struct context *, enum kind, struct object *pd, uint64_t cookie);
 // Returns an error number. `reply` gets the counts of events that libibverbs must wait for.
 int destroy(enum kind, struct object *, uint32_t reply[2]);
+unsigned count_objects(enum kind, unsigned device);
+// Whether a CQE fits. The first that does not raises an event, and none fits after it.
+bool has_room(struct cq *);
+void announce_completions(struct cq *);
 void raise_event(struct object *, enum ibv_event_type);
 void raise_port_event(unsigned device, enum ibv_event_type);
 
 // commands.c: the kernel's uverbs commands. Returns an error number.
 
 int run_command(struct context *, const struct ib_uverbs_cmd_hdr *, void *reply);
+
+// mlx5.c and efa.c: what differs between the kinds of device. All of one run are of one kind.
+
+extern const struct model {
+    const char *name;
+    uint64_t bar_bytes;
+    enum ibv_qp_type qp_type;
+    unsigned max_qps, max_cqs;
+    // The attributes that a QP needs to enter each state, and those that it has at all.
+    int required_attributes[IBV_QPS_RTS + 1], attributes;
+    bool shows_port_state;
+    // A `request` and a `reply` are the vendor's parts of a command.
+    void (*open)(void *reply);
+    void (*describe)(struct ib_uverbs_query_device_resp *, void *reply);
+    void (*describe_port)(unsigned device, struct ib_uverbs_query_port_resp *);
+    bool (*accepts)(const struct mr *);
+    int (*create_cq)(struct cq *, const void *request, void *reply);
+    int (*create_qp)(struct qp *, const void *request, void *reply);
+    // Drops the work of a QP that is reset or destroyed.
+    void (*forget)(struct qp *);
+    // Learns how far the owner has polled, and returns whether the CQ is armed behind its newest
+    // CQE.
+    bool (*read_record)(struct cq *);
+    // Runs the transport for one pass, and returns whether anything moved.
+    bool (*step)(void);
+} mlx5, efa, *model;
 
 // memory.c: DMA.
 
@@ -135,9 +170,9 @@ bool allows(const struct qp *, struct sge, uint32_t access);
 bool dma(const struct qp *, const struct sge *list, unsigned count, uint32_t access,
          uint32_t offset, uint8_t *bytes, uint32_t length);
 
-// mlx5.c: the formats of a ConnectX.
+// wire.c: links, and their faults.
 
-enum operation { WRITE, SEND, READ };
+enum operation { SEND, READ, WRITE };
 
 // What a request does, which each of its packets repeats.
 struct request {
@@ -146,35 +181,6 @@ struct request {
     uint32_t immediate, length, rkey;
     uint64_t remote_iova;
 };
-
-struct wqe {
-    struct request request;
-    // Not zero if it is malformed.
-    uint8_t syndrome;
-    uint8_t opcode, blocks;
-    bool is_signalled, is_fenced, is_inline;
-    unsigned sge_count;
-    union {
-        struct sge sges[MAX_SGES];
-        uint8_t bytes[MAX_WQE_BYTES];
-    };
-};
-
-void mlx5_open(void *reply);
-int mlx5_create_cq(struct cq *, const void *request, void *reply);
-int mlx5_create_qp(struct qp *, const void *request, void *reply);
-bool take_doorbell(struct qp *);
-// The producer's index in the doorbell record: MLX5_SND_DBR or MLX5_RCV_DBR.
-uint16_t posted(const struct qp *, int queue, uint16_t otherwise);
-bool fetch_send(const struct qp *, uint16_t index, struct wqe *);
-unsigned fetch_receive(const struct qp *, struct sge list[MAX_SGES]);
-bool fits_in_cqe(const struct qp *, const struct request *);
-// These end the oldest WQE of their queue. A syndrome also puts the QP into the error state.
-void complete_send(struct qp *, const struct wqe *, uint8_t syndrome);
-void complete_receive(struct qp *, const struct request *, const uint8_t *in_cqe, uint8_t syndrome);
-void announce_completions(struct cq *);
-
-// wire.c: links, and their faults.
 
 // A request's packet comes back as its own answer.
 enum answer { NOT_YET, ACK, OUT_OF_SEQUENCE, NOT_READY, REFUSED };
@@ -187,23 +193,33 @@ struct packet {
         uint32_t qp;
     } from, to;
     enum answer answer;
-    // The syndrome of REFUSED, or the RNR timer of NOT_READY.
+    // The syndrome or status of REFUSED, or the RNR timer of NOT_READY.
     uint8_t detail;
     struct request request;
     uint32_t psn, offset, length;
-    uint8_t bytes[MAX_MTU];
+    // Only SRD has these: the queue keys of both ends, and where the answer to a READ goes.
+    uint32_t qkey, own_qkey;
+    struct sge local;
+    uint8_t bytes[];
 };
+
+// What test-link has done to a device. Zero is no harm.
+extern struct harm {
+    // These harm what leaves the port.
+    unsigned delay_ms, loss_percent, rate_mbit, mtu_bytes;
+    unsigned repeat_percent, timeout_ms, muted_pid, max_qps, max_mr_kib;
+} harms[DEVICES];
 
 bool is_port_up(unsigned device);
 bool is_port_free(unsigned device);
-// Takes the packet, which is from malloc.
-void transmit(struct packet *);
+// Whether a QP is in that state, and can be heard.
+bool is_in(const struct qp *, enum ibv_qp_state);
+// A copy of `header` from malloc, with room for its `length`.
+struct packet *new_packet(struct packet header);
+// Takes the packet, and returns whether it will arrive.
+bool transmit(struct packet *);
 // A packet that has arrived and is now the caller's, or NULL.
 struct packet *next_arrival(void);
 // Carries out an order of test-link. Returns an error number.
 int run_order(const struct hello *, char reply[REPLY_BYTES]);
 extern unsigned long rnr_naks[DEVICES];
-
-// rc.c: the reliable connected transport. Returns whether anything moved.
-
-bool step_transport(void);

@@ -1,12 +1,13 @@
-// The tables of PDs, MRs, CQs and QPs, and their asynchronous events.
+// The tables of PDs, MRs, AHs, CQs and QPs, and their events.
 #include "nic.h"
 
 // The key 0x100 ends a scatter list on mlx5, so no MR may have the handle 1.
 enum { FIRST_HANDLE = 2 };
 
 struct context contexts[MAX_CONTEXTS];
-static struct object pds[FIRST_HANDLE + MAX_PDS];
+static struct pd pds[FIRST_HANDLE + MAX_PDS];
 static struct mr mrs[FIRST_HANDLE + MAX_MRS];
+static struct ah ahs[FIRST_HANDLE + MAX_AHS];
 static struct cq cqs[FIRST_HANDLE + MAX_CQS];
 static struct qp qps[FIRST_HANDLE + MAX_QPS];
 
@@ -17,7 +18,8 @@ static struct table {
     size_t slot_bytes;
     // Every slot before `first_free` is taken, and none from `end` on.
     uint32_t capacity, first_free, end;
-} tables[KINDS] = {[PD] = TABLE(pds), [MR] = TABLE(mrs), [CQ] = TABLE(cqs), [QP] = TABLE(qps)};
+} tables[KINDS] = {
+    [PD] = TABLE(pds), [MR] = TABLE(mrs), [AH] = TABLE(ahs), [CQ] = TABLE(cqs), [QP] = TABLE(qps)};
 
 static struct object *slot(enum kind kind, uint32_t handle) {
     return (void *)(tables[kind].slots + handle * tables[kind].slot_bytes);
@@ -33,7 +35,13 @@ void *next_object(enum kind kind, const struct object *after) {
     return NULL;
 }
 
-// A QP's number is its handle, plus a multiple of the table's size that differs at each reuse.
+unsigned count_objects(enum kind kind, unsigned device) {
+    unsigned count = 0;
+    EACH(object, object, kind) count += object->context->device == device;
+    return count;
+}
+
+// An RC QP's number is its handle, plus a multiple of the table's size that differs at each reuse.
 struct qp *find_qp(unsigned device, uint32_t number) {
     struct qp *qp = find(QP, number % COUNT(qps));
     return qp && qp->number == number && qp->object.context->device == device ? qp : NULL;
@@ -78,7 +86,7 @@ int destroy(enum kind kind, struct object *object, uint32_t reply[2]) {
                                          sizeof(struct ib_uverbs_async_event_desc), object->cookie);
     if (kind == QP) {
         struct qp *qp = (void *)object;
-        take_doorbell(qp);
+        model->forget(qp);
         qp->send_cq->object.users--;
         qp->recv_cq->object.users--;
         reply[0] = object->async_events;
@@ -90,6 +98,8 @@ int destroy(enum kind kind, struct object *object, uint32_t reply[2]) {
         }
         reply[0] = cq->events;
         reply[1] = object->async_events;
+    } else if (kind == AH) {
+        ((struct pd *)object->pd)->handles_for[((struct ah *)object)->device]--;
     } else if (kind == MR) {
         object->context->locked_bytes -= ((struct mr *)object)->locked_bytes;
     }
@@ -114,4 +124,21 @@ void raise_port_event(unsigned device, enum ibv_event_type type) {
         send_event(context, 1, type);
         context->is_dead |= type == IBV_EVENT_DEVICE_FATAL;
     }
+}
+
+bool has_room(struct cq *cq) {
+    if (cq->produced - cq->consumed >= cq->entries) model->read_record(cq);
+    if (cq->produced - cq->consumed >= cq->entries && !cq->is_overrun) {
+        cq->is_overrun = true;
+        raise_event(&cq->object, IBV_EVENT_CQ_ERR);
+    }
+    return !cq->is_overrun;
+}
+
+// A CQE is announced once, even if the CQ is armed again before it has been polled.
+void announce_completions(struct cq *cq) {
+    if (cq->channel < 0 || cq->produced == cq->consumed || cq->produced == cq->announced) return;
+    if (!model->read_record(cq)) return;
+    cq->announced = cq->produced;
+    cq->events += write(cq->channel, &cq->object.cookie, sizeof cq->object.cookie) > 0;
 }

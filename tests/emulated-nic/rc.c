@@ -2,7 +2,7 @@
 // is checked against its key and answered. After a gap or a time-out the requester goes back to
 // its oldest unanswered packet. So a QP that stops leaves a message half delivered, and packets
 // that have left still land after their WQE was flushed.
-#include "nic.h"
+#include "mlx5.h"
 
 enum { PACKETS_A_PASS = 16, PACKETS_IN_FLIGHT = 256, RETRY_FOR_EVER = 7 };
 
@@ -145,14 +145,13 @@ static bool send_packet(struct qp *qp, const struct wqe *wqe) {
     __auto_type own = &qp->requester;
     const struct request *request = &wqe->request;
     if (wqe->is_fenced && own->sent.wqe != own->acked.wqe) return false;
-    struct packet *packet = malloc(sizeof *packet);
-    *packet = (struct packet){
+    struct packet *packet = new_packet((struct packet){
         .from = {qp->object.context->device, qp->number},
         .to = peer_of(qp),
         .request = *request,
         .psn = own->sent.psn,
         .offset = own->sent.offset,
-        .length = MIN(request->length - own->sent.offset, 128u << qp->attr.path_mtu)};
+        .length = MIN(request->length - own->sent.offset, 128u << qp->attr.path_mtu)});
     uint8_t syndrome = wqe->syndrome;
     if (!syndrome && wqe->is_inline)
         memcpy(packet->bytes, wqe->bytes + packet->offset, packet->length);
@@ -200,10 +199,6 @@ static void flush(struct qp *qp) {
         complete_receive(qp, &(struct request){0}, NULL, SYNDROME(WR_FLUSH));
 }
 
-static bool is_in(const struct qp *qp, enum ibv_qp_state state) {
-    return qp->attr.qp_state == state && !qp->object.context->is_dead;
-}
-
 // A packet that no connected QP expects is dropped without a word.
 static void receive(struct packet *packet) {
     struct qp *qp = find_qp(packet->to.device, packet->to.qp);
@@ -224,7 +219,7 @@ static void receive(struct packet *packet) {
 }
 
 // Timers come after arrivals, so that a pause of this process costs no retry.
-bool step_transport(void) {
+bool step_rc(void) {
     bool has_moved = false, is_free[DEVICES];
     for (unsigned device = 0; device < DEVICES; device++) is_free[device] = is_port_free(device);
     EACH(qp, qp, QP) {
