@@ -2,6 +2,7 @@
 // is a generic part followed by the vendor's, and so is its reply.
 #include "nic.h"
 #include <rdma/efa-abi.h>
+#include <rdma/mlx5-abi.h>
 #include <sys/resource.h>
 
 static void *owned(struct context *context, enum kind kind, uint32_t handle) {
@@ -62,7 +63,11 @@ static int register_memory(struct context *context, const struct ib_uverbs_reg_m
         return EFAULT;
     struct mr *mr = create(context, MR, pd, 0);
     if (!mr) return ENOMEM;
-    *mr = (struct mr){mr->object, in->start, in->length, in->hca_va, locked_bytes, mr->key, access};
+    mr->start = in->start;
+    mr->length = in->length;
+    mr->iova = in->hca_va;
+    mr->locked_bytes = locked_bytes;
+    mr->access = access;
     context->locked_bytes += locked_bytes;
     if (!model->accepts(mr)) {
         destroy(MR, &mr->object, NULL);
@@ -208,6 +213,7 @@ int run_command(struct context *context, const struct ib_uverbs_cmd_hdr *header,
         struct object *pd = create(context, PD, NULL, 0);
         if (!pd) return ENOMEM;
         OUT(alloc_pd)->pd_handle = pd->handle;
+        if (model == &mlx5) ((struct mlx5_ib_alloc_pd_resp *)(OUT(alloc_pd) + 1))->pdn = pd->handle;
         return 0;
     }
     case IB_USER_VERBS_CMD_REG_MR: return register_memory(context, in, out);
@@ -234,6 +240,9 @@ int run_command(struct context *context, const struct ib_uverbs_cmd_hdr *header,
         return destroy(PD, owned(context, PD, IN(dealloc_pd)->pd_handle), out);
     case IB_USER_VERBS_CMD_DEREG_MR:
         return destroy(MR, owned(context, MR, IN(dereg_mr)->mr_handle), out);
+    case DEVX_CREATE: return create_devx_object(context, in, out);
+    case DEVX_DESTROY:
+        return destroy(MR, owned(context, MR, ((struct devx_command *)in)->handle), out);
     case IB_USER_VERBS_CMD_DESTROY_AH:
         return destroy(AH, owned(context, AH, IN(destroy_ah)->ah_handle), out);
     case IB_USER_VERBS_CMD_DESTROY_CQ:

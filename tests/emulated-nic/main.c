@@ -24,10 +24,13 @@ static int open_device(struct context *context, const struct hello *hello) {
 }
 
 static void close_context(struct context *context) {
-    // Users come after what they use in `enum kind`.
+    // Users come after what they use in `enum kind`, but an indirect key may come before.
     for (int kind = KINDS; kind--;) {
-        EACH(object, object, kind) {
-            if (object->context == context) destroy(kind, object, (uint32_t[2]){0});
+        for (bool is_busy = true; is_busy;) {
+            is_busy = false;
+            EACH(object, object, kind) {
+                if (object->context == context) is_busy |= destroy(kind, object, (uint32_t[2]){0});
+            }
         }
     }
     if (context->bar) {
@@ -44,6 +47,7 @@ static void serve(struct context *context) {
         struct ib_uverbs_cmd_hdr command;
         uint64_t words[128];
     } request = {.words = {0}};
+    place_late_writes(context->bar ? (int)context->device : -1);
     if (recv(context->socket, &request, sizeof request, 0) <= 0) {
         close_context(context);
         return;
@@ -94,6 +98,7 @@ int main(void) {
         clock_gettime(CLOCK_MONOTONIC, &now);
         now_ns = now.tv_sec * 1000000000ull + now.tv_nsec;
         if (model->step()) idle_passes = 0;
+        place_late_writes(-1);
         EACH(cq, cq, CQ) announce_completions(cq);
         // A doorbell is a plain store and wakes nobody, so the NIC naps between looks.
         long nap_ns = idle_passes < 10 ? 0 : idle_passes < 2000 ? 20000 : 1000000;

@@ -10,7 +10,6 @@ enum {
     REGISTER_BYTES = 512,
     BLOCK = MLX5_SEND_WQE_BB,
     MAX_RECEIVE_BYTES = 512,
-    BYTES_IN_CQE = 32,
     // Later releases have renamed MLX5_INVALID_LKEY.
     END_OF_LIST_KEY = 0x100,
 };
@@ -82,7 +81,9 @@ static int create_qp(struct qp *qp, const void *request, void *reply) {
     ((struct mlx5_ib_create_qp_resp *)reply)->bfreg_index = qp->doorbell / 2 * 4 + qp->doorbell % 2;
     qp->user_index = in->uidx;
     qp->record = in->db_addr;
-    qp->scatters_to_cqe = in->flags & MLX5_QP_FLAG_SCATTER_CQE;
+    qp->scatters_receives = in->flags & MLX5_QP_FLAG_SCATTER_CQE;
+    qp->scatters_reads = qp->scatters_receives &&
+                         (qp->attr.sq_sig_all || in->flags & MLX5_QP_FLAG_ALLOW_SCATTER_CQE);
     qp->rq = in->buf_addr;
     qp->rq_entries = in->rq_wqe_count;
     qp->rq_stride = 1 << in->rq_wqe_shift;
@@ -206,7 +207,16 @@ union cqe {
     struct mlx5_err_cqe bad;
 };
 
-static void produce(struct qp *qp, struct cq *cq, union cqe cqe, uint8_t syndrome) {
+// An entry holds half its size: 32 bytes in the CQE itself, or 64 in the half before it.
+bool fits_in_cqe(const struct qp *qp, const struct request *request) {
+    bool is_read = request->operation == READ;
+    const struct cq *cq = is_read ? qp->send_cq : qp->recv_cq;
+    return (is_read ? qp->scatters_reads : qp->scatters_receives) && request->length &&
+           request->length <= cq->entry_bytes / 2;
+}
+
+static void produce(struct qp *qp, struct cq *cq, union cqe cqe, const uint8_t *in_cqe,
+                    uint8_t syndrome) {
     if (syndrome) qp->attr.qp_state = IBV_QPS_ERR;
     if (!has_room(cq)) return;
     cqe.good.srqn_uidx = htobe32(qp->user_index);
@@ -214,22 +224,26 @@ static void produce(struct qp *qp, struct cq *cq, union cqe cqe, uint8_t syndrom
     cqe.good.op_own |= cq->produced / cq->entries & MLX5_CQE_OWNER_MASK;
     cqe.bad.syndrome = syndrome;
     // In an entry of 128 bytes, the CQE is the second half.
-    uint64_t end = cq->ring + (cq->produced++ % cq->entries + 1ull) * cq->entry_bytes;
-    poke(cq->object.context, end - sizeof cqe, &cqe, sizeof cqe);
+    union cqe entry[2] = {[1] = cqe};
+    if (in_cqe) {
+        uint32_t length = be32toh(cqe.good.byte_cnt);
+        bool is_short = length <= sizeof cqe / 2;
+        memcpy(&entry[is_short], in_cqe, length);
+        entry[1].good.op_own |= is_short ? MLX5_INLINE_SCATTER_32 : MLX5_INLINE_SCATTER_64;
+        counts[cq->object.context->device].in_cqe++;
+    }
+    uint64_t start = cq->ring + (uint64_t)(cq->produced++ % cq->entries) * cq->entry_bytes;
+    poke(cq->object.context, start, (uint8_t *)(entry + 2) - cq->entry_bytes, cq->entry_bytes);
 }
 
-void complete_send(struct qp *qp, const struct wqe *wqe, uint8_t syndrome) {
+void complete_send(struct qp *qp, const struct wqe *wqe, const uint8_t *in_cqe, uint8_t syndrome) {
     union cqe cqe = {.good = {.byte_cnt = htobe32(wqe->request.length),
                               .sop_drop_qpn = htobe32((uint32_t)wqe->opcode << 24),
                               .wqe_counter = htobe16(qp->requester.acked.wqe),
                               .op_own = (syndrome ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ) << 4}};
-    if (syndrome || wqe->is_signalled) produce(qp, qp->send_cq, cqe, syndrome);
+    if (syndrome || wqe->is_signalled) produce(qp, qp->send_cq, cqe, in_cqe, syndrome);
     qp->requester.acked.wqe += wqe->blocks;
     qp->requester.acked.offset = 0;
-}
-
-bool fits_in_cqe(const struct qp *qp, const struct request *request) {
-    return qp->scatters_to_cqe && request->length && request->length <= BYTES_IN_CQE;
 }
 
 void complete_receive(struct qp *qp, const struct request *request, const uint8_t *in_cqe,
@@ -241,9 +255,8 @@ void complete_receive(struct qp *qp, const struct request *request, const uint8_
     union cqe cqe = {.good = {.imm_inval_pkey = request->immediate,
                               .byte_cnt = htobe32(request->length),
                               .wqe_counter = htobe16(qp->responder.wqe++),
-                              .op_own = kind << 4 | (in_cqe ? MLX5_INLINE_SCATTER_32 : 0)}};
-    if (in_cqe) memcpy(&cqe, in_cqe, request->length);
-    produce(qp, qp->recv_cq, cqe, syndrome);
+                              .op_own = kind << 4}};
+    produce(qp, qp->recv_cq, cqe, in_cqe, syndrome);
 }
 
 const struct model mlx5 = {

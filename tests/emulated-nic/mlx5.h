@@ -32,7 +32,7 @@ bool fetch_send(const struct qp *, uint16_t index, struct wqe *);
 unsigned fetch_receive(const struct qp *, struct sge list[MAX_SGES]);
 bool fits_in_cqe(const struct qp *, const struct request *);
 // These end the oldest WQE of their queue. A syndrome also puts the QP into the error state.
-void complete_send(struct qp *, const struct wqe *, uint8_t syndrome);
+void complete_send(struct qp *, const struct wqe *, const uint8_t *in_cqe, uint8_t syndrome);
 void complete_receive(struct qp *, const struct request *, const uint8_t *in_cqe, uint8_t syndrome);
 
 // rc.c: the reliable connected transport.

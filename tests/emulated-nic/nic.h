@@ -11,7 +11,9 @@
 #include <unistd.h>
 
 enum {
-    DEVICES = 32,
+    // The first four are two rails. The others are for test-machine.
+    RAIL_DEVICES = 4,
+    DEVICES = RAIL_DEVICES + 32,
     MAX_CONTEXTS = 256,
     MAX_PDS = 1024,
     MAX_MRS = 1 << 17,
@@ -63,10 +65,21 @@ struct ah {
     unsigned device;
 };
 
+struct sge {
+    uint64_t iova;
+    uint32_t length, key;
+};
+
 struct mr {
     struct object object;
     uint64_t start, length, iova, locked_bytes;
     uint32_t key, access;
+    // Only an indirect key has these. `end` is the offset in it behind the entry.
+    struct entry {
+        uint64_t end;
+        struct sge range;
+    } * entries;
+    unsigned entry_count, depth;
 };
 
 struct cq {
@@ -93,7 +106,8 @@ struct qp {
     // Where the two rings and the doorbell record are, as for a CQ.
     uint64_t sq, rq, record;
     uint32_t number, sq_blocks, rq_entries, rq_stride, user_index, doorbell;
-    bool scatters_to_cqe;
+    // Whether short receives, and the answers to short READs, land inside their CQE.
+    bool scatters_receives, scatters_reads;
     // All zero after a reset.
     struct {
         struct cursor acked, sent;
@@ -128,6 +142,11 @@ void raise_port_event(unsigned device, enum ibv_event_type);
 
 int run_command(struct context *, const struct ib_uverbs_cmd_hdr *, void *reply);
 
+// devx.c: indirect keys.
+
+int create_devx_object(struct context *, const struct devx_command *, uint32_t *handle);
+void release_entries(struct mr *);
+
 // mlx5.c and efa.c: what differs between the kinds of device. All of one run are of one kind.
 
 extern const struct model {
@@ -156,11 +175,6 @@ extern const struct model {
 
 // memory.c: DMA.
 
-struct sge {
-    uint64_t iova;
-    uint32_t length, key;
-};
-
 bool peek(const struct context *, uint64_t address, void *to, size_t length);
 bool poke(const struct context *, uint64_t address, const void *from, size_t length);
 // A process loses its memory a moment before its device closes. Until then it is only silent.
@@ -169,6 +183,9 @@ bool allows(const struct qp *, struct sge, uint32_t access);
 // Copies a part of a list's bytes: into the list if `access` writes, and otherwise out of it.
 bool dma(const struct qp *, const struct sge *list, unsigned count, uint32_t access,
          uint32_t offset, uint8_t *bytes, uint32_t length);
+
+// Places the bytes that `lag` holds back: those that are due, and all of `device` if it is one.
+void place_late_writes(int device);
 
 // wire.c: links, and their faults.
 
@@ -197,6 +214,8 @@ struct packet {
     uint8_t detail;
     struct request request;
     uint32_t psn, offset, length;
+    // Only RC has this: how many READs the requester may have in flight.
+    uint8_t max_reads;
     // Only SRD has these: the queue keys of both ends, and where the answer to a READ goes.
     uint32_t qkey, own_qkey;
     struct sge local;
@@ -207,7 +226,9 @@ struct packet {
 extern struct harm {
     // These harm what leaves the port.
     unsigned delay_ms, loss_percent, rate_mbit, mtu_bytes;
-    unsigned repeat_percent, timeout_ms, muted_pid, max_qps, max_mr_kib;
+    unsigned repeat_percent, timeout_ms, muted_pid, max_qps, max_mr_kib, lag_ms;
+    // The second makes indirect keys take their first entry from so far into it.
+    unsigned refuses_devx, skew_bytes;
 } harms[DEVICES];
 
 bool is_port_up(unsigned device);
@@ -222,4 +243,8 @@ bool transmit(struct packet *);
 struct packet *next_arrival(void);
 // Carries out an order of test-link. Returns an error number.
 int run_order(const struct hello *, char reply[REPLY_BYTES]);
-extern unsigned long rnr_naks[DEVICES];
+
+// What test-link can print of a device.
+extern struct counts {
+    unsigned long rnr_naks, in_cqe, late_writes, indirect_packets;
+} counts[DEVICES];

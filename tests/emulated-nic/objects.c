@@ -101,6 +101,7 @@ int destroy(enum kind kind, struct object *object, uint32_t reply[2]) {
     } else if (kind == AH) {
         ((struct pd *)object->pd)->handles_for[((struct ah *)object)->device]--;
     } else if (kind == MR) {
+        release_entries((struct mr *)object);
         object->context->locked_bytes -= ((struct mr *)object)->locked_bytes;
     }
     if (object->pd) object->pd->users--;
@@ -127,6 +128,7 @@ void raise_port_event(unsigned device, enum ibv_event_type type) {
 }
 
 bool has_room(struct cq *cq) {
+    place_late_writes(cq->object.context->device);
     if (cq->produced - cq->consumed >= cq->entries) model->read_record(cq);
     if (cq->produced - cq->consumed >= cq->entries && !cq->is_overrun) {
         cq->is_overrun = true;

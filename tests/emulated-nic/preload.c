@@ -6,10 +6,13 @@
 #include <linux/netlink.h>
 #include <pthread.h>
 #include <rdma/ib_user_verbs.h>
+#include <rdma/mlx5_user_ioctl_cmds.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -175,6 +178,39 @@ ssize_t write(int fd, const void *bytes, size_t length) {
     if (header->command == IB_USER_VERBS_CMD_GET_CONTEXT)
         ((struct ib_uverbs_get_context_resp *)reply)->async_fd = device->events;
     return length;
+}
+
+static struct ib_uverbs_attr *attribute(struct ib_uverbs_ioctl_hdr *header, uint16_t id) {
+    struct ib_uverbs_attr *found = header->attrs;
+    while (found->attr_id != id) found++;
+    return found;
+}
+
+int ioctl(int fd, unsigned long request, ...) {
+    va_list rest;
+    va_start(rest, request);
+    struct ib_uverbs_ioctl_hdr *header = va_arg(rest, void *);
+    va_end(rest);
+    struct device *device = request == RDMA_VERBS_IOCTL ? device_of(fd) : NULL;
+    if (!device || header->object_id != MLX5_IB_OBJECT_DEVX_OBJ ||
+        header->method_id > MLX5_IB_METHOD_DEVX_OBJ_DESTROY)
+        return NEXT(ioctl)(fd, request, header);
+
+    // Both methods give their handle this id.
+    struct ib_uverbs_attr *handle = attribute(header, MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE);
+    struct {
+        struct ib_uverbs_cmd_hdr header;
+        struct devx_command body;
+    } command = {{.command = DEVX_DESTROY}, {.handle = handle->data}};
+    if (header->method_id == MLX5_IB_METHOD_DEVX_OBJ_CREATE) {
+        struct ib_uverbs_attr *in = attribute(header, MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN);
+        struct ib_uverbs_attr *out = attribute(header, MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT);
+        command.header.command = DEVX_CREATE;
+        command.body = (struct devx_command){in->data, out->data, in->len, out->len, 0};
+    }
+    int error = ask(device, &command, sizeof command, &handle->data, sizeof handle->data);
+    if (error) errno = error;
+    return error ? -1 : 0;
 }
 
 int close(int fd) {

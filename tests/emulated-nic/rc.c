@@ -25,6 +25,10 @@ static uint8_t serve_rdma(struct qp *qp, struct packet *packet) {
         raise_event(&qp->object, IBV_EVENT_QP_ACCESS_ERR);
         return SYNDROME(REMOTE_ACCESS);
     }
+    // A real responder refuses only once they are in flight, which a test would seldom reach.
+    if (request->operation == READ &&
+        (!packet->max_reads || packet->max_reads > qp->attr.max_dest_rd_atomic))
+        return SYNDROME(REMOTE_INVAL_REQ);
     if (!dma(qp, &range, 1, access, packet->offset, packet->bytes, packet->length))
         return SYNDROME(REMOTE_OP);
     if (request->has_immediate && packet->offset + packet->length == request->length)
@@ -60,7 +64,7 @@ static enum answer serve(struct qp *qp, struct packet *packet) {
     if (lead < 0 && request->operation != READ) return ACK;
     if ((request->operation == SEND || request->has_immediate) &&
         posted(qp, MLX5_RCV_DBR, qp->responder.wqe) == qp->responder.wqe) {
-        rnr_naks[packet->to.device]++;
+        counts[packet->to.device].rnr_naks++;
         packet->detail = qp->attr.min_rnr_timer;
         return NOT_READY;
     }
@@ -74,7 +78,7 @@ static enum answer serve(struct qp *qp, struct packet *packet) {
 
 static void fail_oldest(struct qp *qp, uint8_t syndrome) {
     struct wqe wqe;
-    if (fetch_send(qp, qp->requester.acked.wqe, &wqe)) complete_send(qp, &wqe, syndrome);
+    if (fetch_send(qp, qp->requester.acked.wqe, &wqe)) complete_send(qp, &wqe, NULL, syndrome);
 }
 
 static void go_back(struct qp *qp) {
@@ -92,14 +96,16 @@ static void take_ack(struct qp *qp, struct packet *packet) {
     bool is_last = packet->offset + packet->length == packet->request.length;
     struct wqe wqe;
     if ((is_read || is_last) && !fetch_send(qp, own->acked.wqe, &wqe)) return;
-    if (is_read && !dma(qp, wqe.sges, wqe.sge_count, IBV_ACCESS_LOCAL_WRITE, packet->offset,
-                        packet->bytes, packet->length)) {
-        complete_send(qp, &wqe, SYNDROME(LOCAL_PROT));
+    bool is_in_cqe = is_read && wqe.is_signalled && fits_in_cqe(qp, &wqe.request);
+    if (is_read && !is_in_cqe &&
+        !dma(qp, wqe.sges, wqe.sge_count, IBV_ACCESS_LOCAL_WRITE, packet->offset, packet->bytes,
+             packet->length)) {
+        complete_send(qp, &wqe, NULL, SYNDROME(LOCAL_PROT));
         return;
     }
     own->acked.psn++;
     own->acked.offset += packet->length;
-    if (is_last) complete_send(qp, &wqe, 0);
+    if (is_last) complete_send(qp, &wqe, is_in_cqe ? packet->bytes : NULL, 0);
     if (ahead(own->acked.psn, own->sent.psn) > 0) own->sent = own->acked;
     own->retries = own->rnr_retries = 0;
     own->has_gone_back = false;
@@ -149,6 +155,7 @@ static bool send_packet(struct qp *qp, const struct wqe *wqe) {
         .from = {qp->object.context->device, qp->number},
         .to = peer_of(qp),
         .request = *request,
+        .max_reads = qp->attr.max_rd_atomic,
         .psn = own->sent.psn,
         .offset = own->sent.offset,
         .length = MIN(request->length - own->sent.offset, 128u << qp->attr.path_mtu)});
@@ -160,7 +167,7 @@ static bool send_packet(struct qp *qp, const struct wqe *wqe) {
         syndrome = SYNDROME(LOCAL_PROT);
     if (syndrome) {
         // WQEs complete in order, so it fails once those before it are answered.
-        if (!is_waiting(qp)) complete_send(qp, wqe, syndrome);
+        if (!is_waiting(qp)) complete_send(qp, wqe, NULL, syndrome);
         free(packet);
         return false;
     }
@@ -193,7 +200,7 @@ static void flush(struct qp *qp) {
     struct wqe wqe;
     uint16_t *oldest = &qp->requester.acked.wqe, end = posted(qp, MLX5_SND_DBR, *oldest);
     while ((int16_t)(end - *oldest) > 0 && fetch_send(qp, *oldest, &wqe))
-        complete_send(qp, &wqe, SYNDROME(WR_FLUSH));
+        complete_send(qp, &wqe, NULL, SYNDROME(WR_FLUSH));
     end = posted(qp, MLX5_RCV_DBR, qp->responder.wqe);
     while ((int16_t)(end - qp->responder.wqe) > 0)
         complete_receive(qp, &(struct request){0}, NULL, SYNDROME(WR_FLUSH));

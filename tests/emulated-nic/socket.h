@@ -4,6 +4,7 @@
 // uverbs commands. Every reply is an error number of 32 bits, followed by its body.
 #pragma once
 #include <fcntl.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -20,6 +21,16 @@ struct hello {
     // What test-link asks for. It is empty to open the device.
     char order[16];
     unsigned value;
+};
+
+// The two DEVX ioctls that are modelled cross as commands with these numbers.
+enum { DEVX_CREATE = 0x70, DEVX_DESTROY };
+
+struct devx_command {
+    // Addresses in the client, of the firmware's command and of its reply.
+    uint64_t in, out;
+    uint16_t in_bytes, out_bytes;
+    uint32_t handle;
 };
 
 static inline struct sockaddr_un nic_address(void) {

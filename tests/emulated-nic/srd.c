@@ -88,7 +88,7 @@ static enum status deliver(struct qp *qp, struct packet *packet, struct flight *
     struct receive_entry entry;
     if (flight && flight->is_delivered) return OK;
     if (!take_receive(qp, &entry)) {
-        rnr_naks[packet->to.device]++;
+        counts[packet->to.device].rnr_naks++;
         return REMOTE_NOT_READY;
     }
     if (flight) flight->is_delivered = true;

@@ -1,4 +1,5 @@
-// The rails, 0 to 1, 2 to 3 and so on, and the faults that test-link puts on them.
+// The rails, 0 to 1 and 2 to 3, the fabric of the other devices, and the faults that test-link puts
+// on them.
 #include "nic.h"
 
 enum { HEADER_BYTES = 64 };
@@ -13,7 +14,7 @@ static struct port {
 } ports[DEVICES];
 
 struct harm harms[DEVICES];
-unsigned long rnr_naks[DEVICES];
+struct counts counts[DEVICES];
 
 bool is_port_up(unsigned device) { return !ports[device].is_down; }
 
@@ -34,8 +35,11 @@ static uint32_t payload_bytes(const struct packet *packet) {
                                                                                  : 0;
 }
 
+static unsigned rail(unsigned device) { return MIN(device, RAIL_DEVICES) / 2; }
+
 static bool are_joined(unsigned a, unsigned b) {
-    return b < DEVICES && ports[a].fabric == ports[b].fabric && (ports[a].fabric || a / 2 == b / 2);
+    return b < DEVICES && ports[a].fabric == ports[b].fabric &&
+           (ports[a].fabric || rail(a) == rail(b));
 }
 
 static bool is_lost(const struct packet *packet) {
@@ -113,12 +117,18 @@ int run_order(const struct hello *hello, char reply[REPLY_BYTES]) {
         harm->max_mr_kib = hello->value;
     else if (IS("fabric"))
         ports[device].fabric = hello->value;
+    else if (IS("lag"))
+        harm->lag_ms = hello->value;
+    else if (IS("no-devx"))
+        harm->refuses_devx = true;
+    else if (IS("skew"))
+        harm->skew_bytes = hello->value;
     else if (IS("heal"))
         heal(device);
     else if (IS("fatal"))
         raise_port_event(device, IBV_EVENT_DEVICE_FATAL);
     else if (IS("rnr"))
-        snprintf(reply, REPLY_BYTES, "%lu\n", rnr_naks[device]);
+        snprintf(reply, REPLY_BYTES, "%lu\n", counts[device].rnr_naks);
     else if (IS("qp"))
         snprintf(reply, REPLY_BYTES, "%u\n", count_objects(QP, device));
     else if (IS("mr"))
@@ -127,8 +137,15 @@ int run_order(const struct hello *hello, char reply[REPLY_BYTES]) {
         snprintf(reply, REPLY_BYTES, "%u\n", count_objects(CQ, device));
     else if (IS("ah"))
         snprintf(reply, REPLY_BYTES, "%u\n", count_objects(AH, device));
+    else if (IS("in-cqe"))
+        snprintf(reply, REPLY_BYTES, "%lu\n", counts[device].in_cqe);
+    else if (IS("late"))
+        snprintf(reply, REPLY_BYTES, "%lu\n", counts[device].late_writes);
+    else if (IS("indirect"))
+        snprintf(reply, REPLY_BYTES, "%lu\n", counts[device].indirect_packets);
     else if (IS("name"))
-        snprintf(reply, REPLY_BYTES, "%s_%u\n", model->name, device);
+        snprintf(reply, REPLY_BYTES, "%s_%u\n", model->name,
+                 device < RAIL_DEVICES ? device : device - RAIL_DEVICES);
     else
         return EINVAL;
     return 0;

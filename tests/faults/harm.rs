@@ -54,6 +54,11 @@ impl Drop for Harm {
     }
 }
 
+/// One of the counts that `test-link` prints of a device.
+pub fn counted(device: usize, what: &str) -> u64 {
+    run(&format!("test-link {device} {what}")).parse().unwrap()
+}
+
 /// Runs a command line, which must succeed, and returns its output.
 pub fn run(line: &str) -> String {
     let mut words = line.split(' ');

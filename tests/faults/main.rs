@@ -26,6 +26,7 @@ macro_rules! everywhere {
 }
 
 mod crowd;
+mod delivery;
 mod descriptors;
 mod fallback;
 mod gauges;
