@@ -9,19 +9,20 @@ use std::time::Duration;
 use super::assignment::{Assignment, Origin};
 use super::choices::{Drive, Idle, Transport};
 use super::environment::Environment;
-use super::file;
 use super::keys::Key;
 use super::merge::{Configuration, Merge};
 use super::nic::Nic;
 use super::settings::Settings;
 use super::text::{CoreList, show_duration};
+use super::{file, inherited};
 use crate::error::Result;
 
 /// The settings of an engine that has not started yet.
 ///
 /// A value from the builder beats a `SPINLANE_*` variable, which beats the configuration file,
-/// which beats the default. So whatever a program leaves unset, its operator can set. Values of
-/// the typed methods are checked when the engine starts.
+/// which beats what NCCL's and Mooncake's variables say of the fabric, which beats the default. So
+/// whatever a program leaves unset, its operator can set. Values of the typed methods are checked
+/// when the engine starts.
 ///
 /// ```
 /// use spinlane::{Builder, Nic, Transport};
@@ -128,7 +129,7 @@ impl Builder {
         self
     }
 
-    /// Reads no `SPINLANE_*` variable.
+    /// Reads no `SPINLANE_*` variable, and none of NCCL's or Mooncake's.
     pub fn ignore_environment(mut self) -> Self {
         self.ignore_environment = true;
         self
@@ -168,11 +169,12 @@ impl Builder {
         &self,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<(Settings, Configuration)> {
-        let environment =
-            Environment::read(variables.into_iter().filter(|_| !self.ignore_environment))?;
+        let variables = Vec::from_iter(variables.into_iter().filter(|_| !self.ignore_environment));
+        let mut merge = Merge::default();
+        inherited::assignments(&variables).for_each(|assignment| merge.inherit(&assignment));
+        let environment = Environment::read(variables)?;
         let path = self.file.as_deref().or(environment.file.as_deref());
         let from_file = path.map(file::load).transpose()?.unwrap_or_default();
-        let mut merge = Merge::default();
         for assignment in from_file.iter().chain(&environment.assignments).chain(&self.assignments)
         {
             merge.apply(assignment)?;

@@ -4,8 +4,9 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::choices::{Drive, Idle, Transport};
+use super::filter::Filter;
 use super::nic::Nic;
-use super::settings::Settings;
+use super::settings::{Partition, Settings};
 use super::text::{self, CoreList, Parsed, show_duration, show_size};
 
 pub(super) struct Key {
@@ -125,18 +126,14 @@ pub(super) static KEYS: &[Key] = &[
     size!("gpu.staging_bytes", gpu.staging_bytes, 0..=4 << 30),
     size!("gpu.stage_from_bytes", gpu.stage_from_bytes, 1..=1 << 40),
     time!("gpu.spin", gpu.spin, Duration::ZERO..=HOUR),
+    field!("verbs.filter", verbs.filter, Filter::parse, ToString::to_string),
     field!(
         "verbs.gid_index",
         verbs.gid_index,
         |text| or_auto(text, |text| count(text, 0..=255)),
         show_or_auto
     ),
-    field!(
-        "verbs.pkey",
-        verbs.pkey,
-        |text| or_auto(text, |text| count(text, 1..=0xffff)),
-        |pkey: &Option<u16>| show_or_auto(&pkey.map(|pkey| format!("{pkey:#06x}")))
-    ),
+    field!("verbs.pkey", verbs.pkey, |text| or_auto(text, partition), show_or_auto),
     count!("verbs.service_level", verbs.service_level, 0..=15),
     count!("verbs.traffic_class", verbs.traffic_class, 0..=255),
     field!("verbs.mtu_bytes", verbs.mtu_bytes, |text| or_auto(text, mtu), show_or_auto),
@@ -214,6 +211,13 @@ fn mtu(text: &str) -> Parsed<u32> {
     match text::size(text)? {
         bytes @ (256 | 512 | 1024 | 2048 | 4096) => narrow(bytes),
         _ => Err("it must be 256, 512, 1024, 2048 or 4096 bytes".into()),
+    }
+}
+
+fn partition(text: &str) -> Parsed<Partition> {
+    match text.split_once(':') {
+        Some((word, index)) if is(word, "index") => count(index, 0..=0xffff).map(Partition::Index),
+        _ => count(text, 1..=0xffff).map(Partition::Key),
     }
 }
 

@@ -8,11 +8,11 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::assignment::{Assignment, Origin};
-use super::file;
 use super::keys::{KEYS, Key, Target};
 use super::nic::Nic;
 use super::settings::{Secret, Settings};
 use super::text::{Parsed, show_duration, write_table};
+use super::{file, inherited};
 use crate::error::Result;
 
 const MAX_VALUE_BYTES: usize = 4096;
@@ -64,6 +64,13 @@ impl Merge {
         let entry = self.read(assignment).map_err(|why| assignment.error(why))?;
         self.origins.insert((assignment.key.name, entry), assignment.origin.clone());
         Ok(())
+    }
+
+    /// Another library's variable never stops an engine: that library ignores a bad value too.
+    pub fn inherit(&mut self, assignment: &Assignment) {
+        if let Err(error) = self.apply(assignment) {
+            self.settings.warnings.push(format!("{error}; it is ignored"));
+        }
     }
 
     /// Returns the NIC entry that the assignment belongs to, or 0.
@@ -141,6 +148,8 @@ impl Merge {
                 .error(format!("{beat} is not shorter than {timeout}"))
                 .remedy("let the timeout span several heartbeats"));
         }
+        self.settings.verbs.is_gid_inherited =
+            inherited::is_inherited(&self.origin("verbs.gid_index", 0));
         let configuration = self.configuration();
         Ok((self.settings, configuration))
     }

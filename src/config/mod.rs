@@ -9,6 +9,8 @@ pub(crate) mod builder;
 pub(crate) mod choices;
 mod environment;
 mod file;
+mod filter;
+mod inherited;
 mod keys;
 mod merge;
 pub(crate) mod nic;
@@ -22,11 +24,12 @@ mod text;
 pub use assignment::Origin;
 pub(crate) use builder::Builder;
 pub(crate) use choices::{Drive, Idle, Transport};
+pub(crate) use filter::Filter;
 pub use merge::{Configuration, Setting};
 pub(crate) use nic::{Nic, Selector};
 #[cfg(any(test, feature = "testkit"))]
 pub(crate) use settings::GpuSettings;
-pub(crate) use settings::{Settings, VerbsSettings};
+pub(crate) use settings::{Partition, Settings, VerbsSettings};
 pub(crate) use text::{CoreList, nearest, write_table};
 /// For the `spinlane` command. Not part of the API.
 #[doc(hidden)]

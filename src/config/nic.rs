@@ -39,7 +39,7 @@ impl Nic {
     ///
     /// | Selector | Picks |
     /// |---|---|
-    /// | `auto` | every usable active port, at most eight |
+    /// | `auto` | every usable active port; of more than eight, those beside GPUs |
     /// | `gpu:N`, `cuda:N` | the NICs nearest to this GPU, shared out among GPUs that tie |
     /// | `cpu:N` | the NICs on this NUMA node |
     /// | `nic:NAME`, `nic:NAME:PORT`, `NAME` | this device |

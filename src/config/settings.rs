@@ -3,7 +3,9 @@
 use std::{fmt, time::Duration};
 
 use super::choices::{Drive, Idle, Transport};
+use super::filter::Filter;
 use super::nic::Nic;
+use crate::sys::verbs::{LinkLayer, PortInfo};
 
 /// The settings in force, after the builder, the environment and the file are merged.
 #[derive(Clone, Debug)]
@@ -48,6 +50,8 @@ pub(crate) struct Settings {
     pub require_gpudirect: bool,
     pub gpu: GpuSettings,
     pub verbs: VerbsSettings,
+    /// The values that were ignored, and why.
+    pub warnings: Vec<String>,
 }
 
 impl Default for Settings {
@@ -78,6 +82,7 @@ impl Default for Settings {
             require_gpudirect: false,
             gpu: GpuSettings::default(),
             verbs: VerbsSettings::default(),
+            warnings: Vec::new(),
         }
     }
 }
@@ -106,10 +111,14 @@ impl Default for GpuSettings {
 /// The settings of the verbs transport.
 #[derive(Clone, Debug)]
 pub(crate) struct VerbsSettings {
-    /// Overrides the choice of GID.
+    /// The ports that selectors pick from, unless they name a device.
+    pub filter: Filter,
+    /// Overrides the choice of GID. [`gid_of`](Self::gid_of) says on which ports.
     pub gid_index: Option<u8>,
-    /// The partition key's value; without one, the port's first as a full member, or else its first.
-    pub pkey: Option<u16>,
+    /// Whether that index was meant for another library.
+    pub is_gid_inherited: bool,
+    /// Without one, the port's first as a full member, or else its first.
+    pub pkey: Option<Partition>,
     pub service_level: u8,
     pub traffic_class: u8,
     /// Caps the negotiated path MTU.
@@ -138,7 +147,9 @@ pub(crate) struct VerbsSettings {
 impl Default for VerbsSettings {
     fn default() -> Self {
         Self {
+            filter: Filter::default(),
             gid_index: None,
+            is_gid_inherited: false,
             pkey: None,
             service_level: 0,
             traffic_class: 0,
@@ -153,6 +164,33 @@ impl Default for VerbsSettings {
             relaxed_ordering: true,
             qps: 1,
             pack_below_bytes: 1024,
+        }
+    }
+}
+
+impl VerbsSettings {
+    /// The GID that this port is told to use. An inherited index counts only on a RoCE port that has
+    /// that entry: launch scripts set one whatever the fabric, since NCCL ignores it on InfiniBand.
+    pub fn gid_of(&self, port: &PortInfo) -> Option<u8> {
+        let fits = |index| {
+            port.link_layer == LinkLayer::Ethernet && port.gids.iter().any(|gid| gid.index == index)
+        };
+        self.gid_index.filter(|&index| !self.is_gid_inherited || fits(index))
+    }
+}
+
+/// An entry of a port's table of partition keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Partition {
+    Key(u16),
+    Index(u16),
+}
+
+impl fmt::Display for Partition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Key(key) => write!(f, "{key:#06x}"),
+            Self::Index(index) => write!(f, "index:{index}"),
         }
     }
 }

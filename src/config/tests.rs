@@ -199,6 +199,92 @@ fn the_builder_beats_the_environment_which_beats_the_file() {
 }
 
 #[test]
+fn nccl_and_mooncake_give_defaults_below_every_source_of_ours() {
+    let fabric = |file: &str, variables: &[(&str, &str)]| {
+        let (_, configuration) = with_file(file, Builder::default(), variables).unwrap();
+        let set = configuration.settings().iter().filter(|one| one.origin != Origin::Default);
+        let origin = |one: &Setting| one.origin.to_string().rsplit('/').next().unwrap().to_owned();
+        Vec::from_iter(set.map(|one| format!("{} {} {}", one.key, one.value, origin(one))))
+    };
+    let nccl = [
+        ("NCCL_IB_HCA", "^=mlx5_1:1,mlx5_2"),
+        ("NCCL_IB_GID_INDEX", "3"),
+        ("NCCL_IB_PKEY", "1"),
+        ("NCCL_IB_SL", "5"),
+        ("NCCL_IB_TC", "106"),
+    ];
+    let expected = [
+        "verbs.filter ^=mlx5_1:1,mlx5_2 NCCL_IB_HCA",
+        "verbs.gid_index 3 NCCL_IB_GID_INDEX",
+        "verbs.pkey index:1 NCCL_IB_PKEY",
+        "verbs.service_level 5 NCCL_IB_SL",
+        "verbs.traffic_class 106 NCCL_IB_TC",
+    ];
+    assert_eq!(fabric("", &nccl), expected);
+    let others = [
+        ("MC_TE_FILTERS", "mlx5_0, mlx5_1"),
+        ("MC_GID_INDEX", "1"),
+        ("MC_PKEY_INDEX", "2"),
+        ("MC_IB_SL", "4"),
+        ("MC_IB_TC", "-1"),
+        ("MC_MTU", "1024"),
+        ("SPINLANE_VERBS_GID_INDEX", "auto"),
+    ];
+    let expected = [
+        "verbs.filter =mlx5_0,mlx5_1 MC_TE_FILTERS",
+        "verbs.gid_index auto SPINLANE_VERBS_GID_INDEX",
+        "verbs.pkey index:2 MC_PKEY_INDEX",
+        "verbs.service_level 0 a.toml:1",
+        "verbs.traffic_class 106 NCCL_IB_TC",
+        "verbs.mtu_bytes 1024 MC_MTU",
+    ];
+    assert_eq!(fabric("verbs.service_level = 0", &[&others[..], &nccl].concat()), expected);
+    let (deaf, _) = merge(&Builder::default().ignore_environment(), &nccl).unwrap();
+    assert_eq!(deaf.verbs.traffic_class, 0);
+}
+
+#[test]
+fn a_bad_value_for_another_library_is_ignored_with_a_warning() {
+    let variables = [("NCCL_IB_TC", "96"), ("MC_IB_TC", "300"), ("NCCL_IB_SL", "AUTO")];
+    let (settings, _) = merge(&Builder::default(), &variables).unwrap();
+    assert_eq!(settings.verbs.traffic_class, 96);
+    assert!(matches!(&settings.warnings[..], [only] if only.contains("MC_IB_TC")), "{settings:?}");
+}
+
+#[test]
+fn an_inherited_gid_index_counts_only_on_roce_ports_that_have_it() {
+    use crate::sys::verbs::{LinkLayer, PortInfo};
+    let roce = PortInfo::example(1);
+    let infiniband = PortInfo { link_layer: LinkLayer::InfiniBand, ..roce.clone() };
+    let gids = |variable, index| {
+        let (settings, _) = merge(&Builder::default(), &[(variable, index)]).unwrap();
+        [&roce, &infiniband].map(|port| settings.verbs.gid_of(port))
+    };
+    assert_eq!(gids("NCCL_IB_GID_INDEX", "0"), [Some(0), None]);
+    assert_eq!(gids("NCCL_IB_GID_INDEX", "3"), [None, None]);
+    assert_eq!(gids("SPINLANE_VERBS_GID_INDEX", "3"), [Some(3), Some(3)]);
+}
+
+#[test]
+fn a_filter_means_what_it_does_to_nccl() {
+    let ports = [("mlx5_1", 1), ("mlx5_1", 2), ("mlx5_10", 1), ("irdma0", 1)];
+    for (text, admitted) in [
+        ("all", [true; 4]),
+        ("mlx5_1", [true, true, true, false]),
+        ("=mlx5_1", [true, true, false, false]),
+        ("=mlx5_1:2:0,irdma0,", [false, true, false, true]),
+        ("^mlx5", [false, false, false, true]),
+        ("^=mlx5_1", [false, false, true, true]),
+    ] {
+        let filter = Filter::parse(text).unwrap();
+        assert_eq!(ports.map(|(name, port)| filter.admits(name, port)), admitted, "{text}");
+    }
+    for text in ["", "^", "mlx5_0:x", ":1", "mlx5_0;mlx5_1"] {
+        refuses(Builder::default().set("verbs.filter", text), &["=mlx5_0:1"]);
+    }
+}
+
+#[test]
 fn the_strongest_source_that_names_nics_gives_them_all() {
     let file = "[[nic]]\nselect = 'a'\ncore = 1\n[[nic]]\nselect = 'b'";
     let nics = |builder, variables| with_file(file, builder, variables).unwrap().0.nics;

@@ -53,7 +53,7 @@ pub(crate) fn layout(settings: &Settings) -> Result<Layout> {
         if needs_nics { verbs::devices() } else { Ok(Vec::new()) },
         if needs_gpus { cuda::devices() } else { Ok(Vec::new()) },
     );
-    let layout = Layout::new(&topology, settings, Claims::of_this_process())?;
+    let layout = Layout::new(topology, settings, Claims::of_this_process())?;
     for warning in &layout.warnings {
         tracing::warn!("{warning}");
     }
@@ -80,7 +80,9 @@ enum Subject {
 }
 
 impl Layout {
-    pub(super) fn new(topology: &Topology, settings: &Settings, claims: Claims) -> Result<Self> {
+    pub(super) fn new(mut topology: Topology, settings: &Settings, claims: Claims) -> Result<Self> {
+        topology.filter = settings.verbs.filter.clone();
+        let topology = &topology;
         for &core in settings.nics.iter().flat_map(|nic| &nic.cores).chain(&settings.cores) {
             cores::check("pin a poller", core, &topology.allowed_cores)?;
         }
@@ -90,7 +92,7 @@ impl Layout {
             shm_poller: 0,
             tcp_poller: 0,
             no_nic: None,
-            warnings: Vec::new(),
+            warnings: settings.warnings.clone(),
             claims,
         };
         let mut pollers: Vec<Wish> = Vec::new();

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::pci::{Distance, Place};
 use super::{cores, list};
-use crate::config::{CoreList, write_table};
+use crate::config::{Builder, CoreList, Filter, write_table};
 use crate::error::Result;
 use crate::sys::cuda::{self, GpuInfo};
 use crate::sys::verbs::{self, NicInfo};
@@ -46,6 +46,11 @@ pub struct Topology {
     /// The GPUs that compete for this process's NICs, in order of address.
     #[serde(skip)]
     pub(super) rivals: Vec<Place>,
+    /// Every GPU on the bus, which is known without CUDA.
+    #[serde(skip)]
+    pub(super) bus_gpus: Vec<Place>,
+    #[serde(skip)]
+    pub(super) filter: Filter,
 }
 
 /// An RDMA device and its place in the machine.
@@ -86,6 +91,16 @@ pub struct NumaNode {
     pub allowed_cores: Vec<usize>,
 }
 
+impl Builder {
+    /// As [`Topology::discover`], but its selectors keep to `verbs.filter`, as an engine's would.
+    ///
+    /// # Errors
+    /// Those of [`Builder::configuration`].
+    pub fn topology(&self) -> Result<Topology> {
+        Ok(Topology { filter: self.settings()?.verbs.filter, ..Topology::discover() })
+    }
+}
+
 impl Topology {
     /// Looks at this machine. A missing driver or device is no failure: the reason is kept.
     ///
@@ -95,12 +110,14 @@ impl Topology {
     }
 
     pub(super) fn of_this_machine(nics: Result<Vec<NicInfo>>, gpus: Result<Vec<GpuInfo>>) -> Self {
-        Self::read(Path::new("/"), cores::allowed_cores(), nics, gpus)
+        // The devices are those that libibverbs has found there.
+        let sysfs = std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from);
+        Self::read([Path::new("/"), &sysfs], cores::allowed_cores(), nics, gpus)
     }
 
-    /// Places the devices by the sysfs and procfs below `root`.
+    /// Places the devices by `sysfs`, and the cores by what is mounted below `root`.
     pub(super) fn read(
-        root: &Path,
+        [root, sysfs]: [&Path; 2],
         allowed_cores: Vec<usize>,
         nics: Result<Vec<NicInfo>>,
         gpus: Result<Vec<GpuInfo>>,
@@ -112,23 +129,27 @@ impl Topology {
             (stem.to_owned(), nic.name.len(), nic.name.clone())
         });
         let place_nic = |info: NicInfo| {
-            let place = Place::of_nic(root, &info.name);
+            let place = Place::of_nic(sysfs, &info.name);
             let pci_address = place.address().map(str::to_owned);
             NicDevice { info, pci_address, numa_node: place.numa_node, place }
         };
         let place_gpu = |info: GpuInfo| {
-            let place = Place::of_gpu(root, &info.pci_address);
+            let place = Place::of_gpu(sysfs, &info.pci_address);
             GpuDevice { info, numa_node: place.numa_node, place }
         };
         let nics: Vec<_> = nics.into_iter().map(place_nic).collect();
         let gpus: Vec<_> = gpus.into_iter().map(place_gpu).collect();
+        let bus_gpus = Place::of_all_gpus(sysfs);
+        let sees_all_nics = list(sysfs.join("class/infiniband")).count() <= nics.len();
         Self {
-            rivals: rivals(root, &nics, &gpus),
+            rivals: rivals(&gpus, if sees_all_nics { &bus_gpus } else { &[] }),
+            bus_gpus,
+            filter: Filter::default(),
             physical: allowed_cores
                 .iter()
                 .map(|&core| (core, cores::physical(root, core)))
                 .collect(),
-            numa_nodes: numa_nodes(root, &allowed_cores),
+            numa_nodes: numa_nodes(sysfs, &allowed_cores),
             cpu_quota_cores: cores::quota(root),
             nics,
             no_nic,
@@ -154,24 +175,22 @@ fn found<T>(devices: Result<Vec<T>>, when_empty: &str) -> (Vec<T>, Option<String
 
 /// A rank that sees one GPU but all NICs shares them with the ranks of the GPUs that it does not
 /// see. One that was given only some NICs has them to itself.
-fn rivals(root: &Path, nics: &[NicDevice], gpus: &[GpuDevice]) -> Vec<Place> {
-    let mut rivals: Vec<_> = gpus.iter().map(|gpu| gpu.place.clone()).collect();
-    if !gpus.is_empty() && list(root.join("sys/class/infiniband")).count() <= nics.len() {
-        let hidden = |other: &Place| gpus.iter().all(|gpu| gpu.place.address() != other.address());
-        rivals.extend(Place::of_all_gpus(root).into_iter().filter(hidden));
-    }
+fn rivals(seen: &[GpuDevice], on_bus: &[Place]) -> Vec<Place> {
+    let mut rivals: Vec<_> = seen.iter().map(|gpu| gpu.place.clone()).collect();
+    let is_hidden = |other: &&Place| seen.iter().all(|gpu| gpu.place.address() != other.address());
+    rivals.extend(on_bus.iter().filter(is_hidden).cloned());
     rivals.sort_by(|a, b| a.address().cmp(&b.address()));
     rivals
 }
 
-fn numa_nodes(root: &Path, allowed: &[usize]) -> Vec<NumaNode> {
-    let node = |folder: std::path::PathBuf| {
+fn numa_nodes(sysfs: &Path, allowed: &[usize]) -> Vec<NumaNode> {
+    let node = |folder: PathBuf| {
         let number = folder.file_name()?.to_str()?.strip_prefix("node")?.parse().ok()?;
         let mut allowed_cores = cores::read_list(folder.join("cpulist"));
         allowed_cores.retain(|core| allowed.contains(core));
         Some(NumaNode { number, allowed_cores })
     };
-    let mut nodes: Vec<_> = list(root.join("sys/devices/system/node")).filter_map(node).collect();
+    let mut nodes: Vec<_> = list(sysfs.join("devices/system/node")).filter_map(node).collect();
     nodes.sort_by_key(|node| node.number);
     if nodes.is_empty() {
         nodes.push(NumaNode { number: 0, allowed_cores: allowed.to_vec() });

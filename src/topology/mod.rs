@@ -9,6 +9,8 @@ mod claim;
 mod cores;
 mod layout;
 mod machine;
+#[cfg(all(test, not(spinlane_loom)))]
+pub(crate) mod model;
 mod pci;
 mod placement;
 mod select;

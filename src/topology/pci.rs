@@ -51,24 +51,25 @@ struct Hop {
 }
 
 impl Place {
-    pub fn of_nic(root: &Path, name: &str) -> Self {
-        let device = root.join("sys/class/infiniband").join(name).join("device");
+    pub fn of_nic(sysfs: &Path, name: &str) -> Self {
+        let device = sysfs.join("class/infiniband").join(name).join("device");
         Self::read(&device, "current_link_speed")
     }
 
     /// An idle GPU slows its link to save power, so what counts is the speed that it can reach.
-    pub fn of_gpu(root: &Path, address: &str) -> Self {
-        Self::read(&root.join("sys/bus/pci/devices").join(address), "max_link_speed")
+    pub fn of_gpu(sysfs: &Path, address: &str) -> Self {
+        Self::read(&sysfs.join("bus/pci/devices").join(address), "max_link_speed")
     }
 
     /// Every NVIDIA GPU on the bus, whether or not this process may use it.
-    pub fn of_all_gpus(root: &Path) -> Vec<Self> {
+    pub fn of_all_gpus(sysfs: &Path) -> Vec<Self> {
         let is_gpu = |device: &PathBuf| {
             read(device.join("vendor")).is_some_and(|vendor| vendor == "0x10de")
                 && read(device.join("class")).is_some_and(|class| class.starts_with("0x03"))
         };
-        let gpus = list(root.join("sys/bus/pci/devices")).filter(is_gpu);
-        gpus.map(|device| Self::read(&device, "max_link_speed")).collect()
+        let mut gpus = Vec::from_iter(list(sysfs.join("bus/pci/devices")).filter(is_gpu));
+        gpus.sort();
+        gpus.iter().map(|device| Self::read(device, "max_link_speed")).collect()
     }
 
     fn read(link: &Path, speed_file: &str) -> Self {

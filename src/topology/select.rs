@@ -5,13 +5,16 @@ use std::fmt;
 use serde::Serialize;
 
 use super::machine::{GpuDevice, NicDevice, Topology};
-use super::pci::Place;
+use super::pci::{Distance, Place};
 use crate::config::{Nic, Selector, nearest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::verbs::{PortInfo, PortState};
 
-/// The most ports that a selector picks, unless it names them.
-const MAX_PORTS: usize = 8;
+/// The most ports that a selector picks, unless it names them or they lie beside GPUs.
+pub(super) const MAX_PORTS: usize = 8;
+
+/// The most that it picks beside GPUs, which is what an engine may have.
+const MAX_PORTS_BESIDE_GPUS: usize = 64;
 
 /// One port of one NIC. It prints as `mlx5_0:1`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -35,6 +38,12 @@ pub(super) struct Candidate<'a> {
     port: &'a PortInfo,
 }
 
+impl PartialEq for Candidate<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.port, other.port)
+    }
+}
+
 impl Candidate<'_> {
     pub fn id(&self) -> NicPort {
         NicPort { name: self.nic.info.name.clone(), port: self.port.number }
@@ -44,6 +53,11 @@ impl Candidate<'_> {
     fn slowness(&self, end: &Place) -> i64 {
         let rate = Some(self.port.rate_gbps).filter(|&rate| rate > 0.0).unwrap_or(1.0);
         -(rate.min(self.nic.place.slowest_link_gbps(end)).round() as i64)
+    }
+
+    /// Less is nearer.
+    pub fn remoteness(&self, gpu: &Place) -> (Distance, i64) {
+        (gpu.distance(&self.nic.place), self.slowness(gpu))
     }
 }
 
@@ -67,52 +81,73 @@ impl Topology {
     }
 
     pub(super) fn pick(&self, selector: &Selector) -> Result<Vec<Candidate<'_>>> {
-        let mut ports = match *selector {
+        let ports = match *selector {
             Selector::Shm | Selector::Tcp => Vec::new(),
             Selector::Device { ref name, port } => return self.named(selector, name, port),
             Selector::Auto => self.usable(),
-            Selector::Gpu(ordinal) => self.share_of(&self.gpu(ordinal)?.place),
+            Selector::Gpu(ordinal) => share(self.usable(), &self.gpu(ordinal)?.place, &self.rivals),
             Selector::Cpu(node) => {
                 self.check_node(node)?;
                 best(self.usable(), |port| port.nic.numa_node != Some(node))
             }
         };
-        while ports.len() > MAX_PORTS {
+        Ok(self.thin(ports))
+    }
+
+    /// Of many ports, keeps those beside GPUs: the others are for storage and management, whatever
+    /// their speed. Where there are none such, it keeps the fastest.
+    fn thin<'a>(&self, mut ports: Vec<Candidate<'a>>) -> Vec<Candidate<'a>> {
+        if ports.len() <= MAX_PORTS {
+            return ports;
+        }
+        let beside = |gpu: &Place| {
+            let mut nearest = best(ports.clone(), |port| port.remoteness(gpu));
+            nearest.retain(|port| gpu.distance(&port.nic.place) < Distance::SameNode);
+            nearest
+        };
+        let beside = Vec::from_iter(self.bus_gpus.iter().flat_map(beside));
+        ports.retain(|port| beside.is_empty() || beside.contains(port));
+        // A virtual machine may hide the PCI tree, and still give each GPU several NICs.
+        let most = match self.bus_gpus.len() {
+            gpus if gpus > 0 && (!beside.is_empty() || ports.len() >= 2 * gpus) => {
+                MAX_PORTS_BESIDE_GPUS
+            }
+            _ => MAX_PORTS,
+        };
+        while ports.len() > most {
             let slowest = (0..ports.len()).max_by_key(|&at| ports[at].slowness(&Place::default()));
             ports.remove(slowest.unwrap_or_default());
         }
-        Ok(ports)
+        ports
     }
 
     fn usable(&self) -> Vec<Candidate<'_>> {
+        let mut ports = self.working();
+        ports.retain(|one| self.filter.admits(&one.nic.info.name, one.port.number));
+        ports
+    }
+
+    /// Whatever the filter says.
+    pub(super) fn working(&self) -> Vec<Candidate<'_>> {
         let ports = self.nics.iter().flat_map(ports_of);
         ports.filter(|port| obstacle(port).is_none()).collect()
     }
 
     /// Why no port is usable.
     pub(super) fn why_none(&self) -> String {
+        let working = Vec::from_iter(self.working().iter().map(|port| port.id().to_string()));
+        if !working.is_empty() && self.usable().is_empty() {
+            return format!(
+                "verbs.filter is {} (NCCL_IB_HCA and MC_TE_FILTERS set it too), which leaves out {}",
+                self.filter,
+                working.join(", ")
+            );
+        }
         let obstacles = || {
             let all: Vec<_> = self.nics.iter().map(|nic| why_not(nic, ports_of(nic))).collect();
             all.join("; ")
         };
         self.no_nic.clone().unwrap_or_else(obstacles)
-    }
-
-    /// The nearest ports, shared out among all the GPUs that find the same ones nearest.
-    fn share_of(&self, gpu: &Place) -> Vec<Candidate<'_>> {
-        let nearest = |gpu: &Place| {
-            best(self.usable(), |port| (gpu.distance(&port.nic.place), port.slowness(gpu)))
-        };
-        let ids = |ports: &[Candidate<'_>]| ports.iter().map(Candidate::id).collect::<Vec<_>>();
-        let ports = nearest(gpu);
-        let tied: Vec<_> =
-            self.rivals.iter().filter(|it| ids(&nearest(it)) == ids(&ports)).collect();
-        // A GPU that sysfs does not show has no turn that other processes would agree on.
-        let turn =
-            tied.iter().position(|it| it.address().is_some() && it.address() == gpu.address());
-        let Some(turn) = turn.filter(|_| !ports.is_empty()) else { return ports };
-        let [start, end] = [turn, turn + 1].map(|turn| turn * ports.len() / tied.len());
-        ports[start..end.max(start + 1)].to_vec()
     }
 
     pub(super) fn gpu(&self, ordinal: usize) -> Result<&GpuDevice> {
@@ -204,6 +239,26 @@ fn why_not<'a>(nic: &NicDevice, ports: impl Iterator<Item = Candidate<'a>>) -> S
     }
     let reasons = ports.filter_map(|port| Some(format!("{} {}", port.id(), obstacle(&port)?)));
     reasons.collect::<Vec<_>>().join("; ")
+}
+
+/// The ports nearest to a GPU, shared out among the rivals that have the same ones, and as near.
+pub(super) fn share<'a>(
+    ports: Vec<Candidate<'a>>,
+    gpu: &Place,
+    rivals: &[Place],
+) -> Vec<Candidate<'a>> {
+    let nearest = |gpu: &Place| {
+        let nearest = best(ports.clone(), |port| port.remoteness(gpu));
+        (nearest.first().map(|port| gpu.distance(&port.nic.place)), nearest)
+    };
+    let own = nearest(gpu);
+    let tied: Vec<_> = rivals.iter().filter(|rival| nearest(rival) == own).collect();
+    // A GPU that sysfs does not show has no turn that other processes would agree on.
+    let turn = tied.iter().position(|it| it.address().is_some() && it.address() == gpu.address());
+    let (_, ports) = own;
+    let Some(turn) = turn.filter(|_| !ports.is_empty()) else { return ports };
+    let [start, end] = [turn, turn + 1].map(|turn| turn * ports.len() / tied.len());
+    ports[start..end.max(start + 1)].to_vec()
 }
 
 /// Keeps the ports that tie for the least key.

@@ -2,122 +2,13 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
 
-use super::claim::Claims;
+use super::model::Model;
 use super::*;
 use crate::config::{Builder, Drive, Idle, Nic, Transport};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::cuda::WriteOrdering;
-
-/// A sysfs and procfs tree, and the devices that the drivers report.
-struct Model {
-    root: tempfile::TempDir,
-    nics: Vec<NicInfo>,
-    gpus: Vec<GpuInfo>,
-}
 
 impl Model {
-    /// `physical` cores on each node. Their second threads are numbered after all the first.
-    fn new(nodes: usize, physical: usize) -> Self {
-        let model = Self { root: tempfile::tempdir().unwrap(), nics: vec![], gpus: vec![] };
-        let total = nodes * physical;
-        for core in 0..2 * total {
-            let file = format!("sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list");
-            model.write(file, &format!("{},{}", core % total, core % total + total));
-        }
-        for node in 0..nodes {
-            let (first, last) = (node * physical, (node + 1) * physical - 1);
-            let cores = format!("{first}-{last},{}-{}", first + total, last + total);
-            model.write(format!("sys/devices/system/node/node{node}/cpulist"), &cores);
-        }
-        model.write("sys/devices/system/cpu/online", &format!("0-{}", 2 * total - 1));
-        model.allow("0-255");
-        model
-    }
-
-    /// Two sockets. Each has one tree of two switches, and each switch two GPUs and two NICs.
-    fn server() -> Self {
-        let mut model = Self::new(2, 8);
-        for index in 0..8 {
-            let (node, switch) = (index / 4, 0x10 + index / 2);
-            let above = format!(
-                "pci0000:0{node}/0000:0{node}:01.0/0000:a{node}:00.0/0000:b{node}:{switch:x}.0/\
-                 0000:{switch:x}:00.0"
-            );
-            model.gpu(&format!("{above}/0000:c0:0{index}.0/0000:2{index}:00.0"), node);
-            model.nic(&format!("{above}/0000:c1:0{index}.0/0000:3{index}:00.0"), node);
-        }
-        model
-    }
-
-    /// Every device sits on the root bus, and none has a node.
-    fn cloud(gpus: usize, nics: usize) -> Self {
-        let mut model = Self::new(1, 4);
-        (0..gpus).for_each(|index| model.gpu(&format!("pci0000:00/0000:00:1{index:x}.0"), -1));
-        (0..nics).for_each(|index| model.nic(&format!("pci0000:00/0000:01:0{index:x}.0"), -1));
-        model
-    }
-
-    fn write(&self, file: impl AsRef<Path>, text: &str) {
-        let file = self.root.path().join(file);
-        fs::create_dir_all(file.parent().unwrap()).unwrap();
-        fs::write(file, format!("{text}\n")).unwrap();
-    }
-
-    fn allow(&self, cores: &str) {
-        self.write("proc/self/task/1/status", &format!("Name:\ta\nCpus_allowed_list:\t{cores}"));
-    }
-
-    fn device(&self, path: &str, node: i32, link: String) -> PathBuf {
-        let folder = self.root.path().join("sys/devices").join(path);
-        self.write(folder.join("numa_node"), &node.to_string());
-        self.write(folder.join("current_link_width"), "16");
-        self.write(folder.join("max_link_speed"), "32.0 GT/s PCIe");
-        self.write(folder.join("current_link_speed"), "32.0 GT/s PCIe");
-        let link = self.root.path().join(link);
-        fs::create_dir_all(link.parent().unwrap()).unwrap();
-        symlink(&folder, link).unwrap();
-        folder
-    }
-
-    fn nic(&mut self, path: &str, node: i32) {
-        let name = format!("mlx5_{}", self.nics.len());
-        self.device(path, node, format!("sys/class/infiniband/{name}/device"));
-        self.nics.push(NicInfo::example(&name));
-    }
-
-    fn gpu(&mut self, path: &str, node: i32) {
-        let address = path.rsplit('/').next().unwrap();
-        let folder = self.device(path, node, format!("sys/bus/pci/devices/{address}"));
-        self.write(folder.join("vendor"), "0x10de");
-        self.write(folder.join("class"), "0x030200");
-        self.write(folder.join("current_link_speed"), "2.5 GT/s PCIe");
-        self.gpus.push(GpuInfo {
-            ordinal: self.gpus.len() as u32,
-            name: "GPU".into(),
-            pci_address: address.into(),
-            uuid: String::new(),
-            memory_bytes: 80 << 30,
-            dma_buf: true,
-            gpudirect: true,
-            write_ordering: WriteOrdering::None,
-        });
-    }
-
-    /// As `CUDA_VISIBLE_DEVICES` does.
-    fn show_gpus(&mut self, ordinals: &[usize]) {
-        let shown = ordinals.iter().zip(0..);
-        self.gpus =
-            shown.map(|(&at, ordinal)| GpuInfo { ordinal, ..self.gpus[at].clone() }).collect();
-    }
-
-    fn topology(&self) -> Topology {
-        let allowed = cores::of_threads(self.root.path()).into_iter().collect();
-        Topology::read(self.root.path(), allowed, Ok(self.nics.clone()), Ok(self.gpus.clone()))
-    }
-
     fn try_select(&self, selector: &str) -> Result<String> {
         let ports = self.topology().select(&nic(selector))?;
         Ok(ports.iter().map(|port| port.name.replace("mlx5_", "")).collect::<Vec<_>>().join(","))
@@ -125,17 +16,6 @@ impl Model {
 
     fn select(&self, selector: &str) -> String {
         self.try_select(selector).unwrap()
-    }
-
-    /// Engines of one model see each other's claims if they are in one network namespace.
-    fn layout_in(&self, network: &str, rank: usize, builder: Builder) -> Result<Layout> {
-        let host = self.root.path().file_name().unwrap().display();
-        let claims = Claims::new(&format!("spinlane-test/{host}/{network}"), rank);
-        Layout::new(&self.topology(), &builder.ignore_environment().settings()?, claims)
-    }
-
-    fn layout(&self, builder: Builder) -> Result<Layout> {
-        self.layout_in("host", 0, builder)
     }
 }
 
@@ -215,6 +95,49 @@ fn gpus_of_a_flat_machine_share_the_nics_out() {
     assert_eq!(model.select("cpu:0"), "1,2,3,4,5,6,7,11");
     let cores = cores_of(&model.layout(Builder::default()).unwrap());
     assert_eq!(cores, [3, 2, 1, 0, 4, 5, 6, 7]);
+}
+
+#[test]
+fn auto_keeps_the_compute_nics_of_a_dgx_without_asking_cuda() {
+    let mut model = Model::dgx_h100();
+    let compute = ["0", "3", "4", "5", "6", "9", "10", "11"];
+    assert_eq!(Vec::from_iter((0..8).map(|gpu| model.select(&format!("gpu:{gpu}")))), compute);
+    model.show_gpus(&[]);
+    assert_eq!(model.select("auto"), compute.join(","));
+    model.nics[3].ports[0].state = PortState::Down;
+    assert_eq!(model.select("auto"), "0,4,5,6,9,10,11");
+}
+
+#[test]
+fn gpus_with_no_switch_take_the_nic_of_their_socket_if_it_has_one() {
+    let picks = |model: Model| [0, 1, 2, 3].map(|index| model.select(&format!("gpu:{index}")));
+    assert_eq!(picks(Model::two_sockets(2)), ["0", "0", "1", "1"]);
+    assert_eq!(picks(Model::two_sockets(1)), ["0"; 4]);
+}
+
+#[test]
+fn each_gpu_of_a_p5_has_four_nics_and_auto_has_all() {
+    let list = |nics: std::ops::Range<u8>| Vec::from_iter(nics.map(|n| n.to_string())).join(",");
+    for model in [Model::p5(), Model::cloud(8, 32)] {
+        assert_eq!(model.select("auto"), list(0..32));
+        assert_eq!(model.select("gpu:5"), list(20..24));
+    }
+    let model = Model::p5();
+    assert_eq!(model.select("cpu:1"), list(16..32));
+    assert_eq!(cores_of(&model.layout(with([nic("gpu:5").cores(8..12)])).unwrap()), [8, 9, 10, 11]);
+}
+
+#[test]
+fn a_filter_binds_what_is_picked_and_not_what_is_named() {
+    let model = Model::dgx_h100();
+    let layout = |filter, selector| {
+        model.layout(with([nic(selector)]).set("verbs.filter", filter).unwrap()).unwrap()
+    };
+    let names = |layout: Layout| Vec::from_iter(layout.nics.into_iter().map(|nic| nic.name));
+    assert_eq!(names(layout("=mlx5_1,mlx5_7", "auto")), ["mlx5_1", "mlx5_7"]);
+    assert_eq!(names(layout("=mlx5_3,mlx5_9", "gpu:7")), ["mlx5_9"]);
+    assert_eq!(names(layout("^mlx5", "mlx5_4")), ["mlx5_4"]);
+    assert!(layout("^mlx5", "auto").no_nic.unwrap().contains("verbs.filter is ^mlx5"));
 }
 
 #[test]
@@ -315,7 +238,8 @@ fn with_no_nic_there_is_one_poller_and_a_reason() {
     fails(model.layout(verbs), ErrorKind::NoDevice, "subnet manager");
 
     let absent = || Error::new(ErrorKind::NoDevice, "list devices", "no driver");
-    let bare = Topology::read(&model.root.path().join("no"), vec![0], Err(absent()), Err(absent()));
+    let bare =
+        Topology::read([&model.root.path().join("no"); 2], vec![0], Err(absent()), Err(absent()));
     assert!(bare.to_string().contains("no GPU: cannot list devices: no driver"));
     assert_eq!(bare.select(&nic("cpu:0")).unwrap(), []);
     fails(bare.select(&nic("gpu:0")), ErrorKind::NoDevice, "no driver");

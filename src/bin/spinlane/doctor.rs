@@ -63,7 +63,7 @@ pub fn run(options: &Options) -> Outcome<()> {
         (allowed == "auto" || allowed.contains(&name)) && !forbidden.contains(&name)
     };
     let allowed = [Transport::Shm, Transport::Verbs, Transport::Tcp].into_iter().filter(is_allowed);
-    let (allowed, topology) = (allowed.collect(), Topology::discover());
+    let (allowed, topology) = (allowed.collect(), setup.builder()?.topology()?);
     let mut doctor = Doctor { options, topology, allowed, findings: Vec::new() };
     doctor.cores(&setup)?;
     doctor.locked_memory()?;

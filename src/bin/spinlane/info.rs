@@ -16,7 +16,8 @@ type Selections = Vec<(String, Vec<NicPort>)>;
 
 pub fn run(options: &Options) -> Outcome<()> {
     refuse_addresses("info", options)?;
-    let (setup, topology) = (Setup::new(options)?, Topology::discover());
+    let setup = Setup::new(options)?;
+    let topology = setup.builder()?.topology()?;
     let (configuration, placement) = (setup.configuration()?, setup.builder()?.placement()?);
     let selections = selections(&setup, &topology)?;
     if !options.json {

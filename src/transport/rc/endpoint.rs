@@ -9,6 +9,7 @@ use super::link::{Hardware, VerbsLink};
 use super::outbox::Outbox;
 use super::send_queue::{RESERVED_REQUESTS, SendQueue};
 use super::{EndpointAddress, LANES, MAX_SLOTS, NOTE_RECEIVES, Slots, Source, VerbsNic};
+use crate::config::Partition;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
@@ -167,7 +168,7 @@ impl Endpoint {
             gid_kind: gid.kind,
             lid: port.lid,
             is_global: gid.kind != GidKind::InfiniBand
-                || nic.settings.gid_index.is_some()
+                || nic.settings.gid_of(&port).is_some()
                 || nic.device.needs_global_route(nic.port),
             partition_key,
             mtu_bytes: 1 << mtu_bytes.max(256).ilog2(),
@@ -245,7 +246,7 @@ fn read_depth(nic: &VerbsNic, limit: u32) -> u8 {
 }
 
 fn pick_gid<'a>(nic: &VerbsNic, port: &'a PortInfo, action: &str) -> Result<&'a GidInfo> {
-    let index = nic.settings.gid_index.or(port.chosen_gid);
+    let index = nic.settings.gid_of(port).or(port.chosen_gid);
     port.gids.iter().find(|gid| Some(gid.index) == index).ok_or_else(|| match index {
         Some(index) if !port.gids.is_empty() => {
             let used: Vec<_> = port.gids.iter().map(|gid| gid.index).collect();
@@ -261,17 +262,18 @@ fn pick_gid<'a>(nic: &VerbsNic, port: &'a PortInfo, action: &str) -> Result<&'a 
 fn pick_partition(nic: &VerbsNic, action: &str) -> Result<(u16, u16)> {
     let table =
         (0..=u16::MAX).map_while(|index| Some((index, nic.device.partition_key(nic.port, index)?)));
-    let valid = table.filter(|(_, key)| key & !FULL_MEMBER != 0);
+    let mut valid = table.filter(|(_, key)| key & !FULL_MEMBER != 0);
     let found = match nic.settings.pkey {
         // Two limited members cannot talk.
         None => valid.min_by_key(|&(_, key)| key & FULL_MEMBER == 0),
-        Some(wanted) => {
+        Some(Partition::Index(wanted)) => valid.find(|&(index, _)| index == wanted),
+        Some(Partition::Key(wanted)) => {
             valid.filter(|(_, key)| (key ^ wanted) & !FULL_MEMBER == 0).max_by_key(|&(_, key)| key)
         }
     };
     found.ok_or_else(|| {
         let cause = match nic.settings.pkey {
-            Some(wanted) => format!("it is no member of partition {wanted:#06x}"),
+            Some(wanted) => format!("it is no member of partition {wanted}"),
             None => "it is no member of any partition".to_owned(),
         };
         Error::new(ErrorKind::Config, action, cause)

@@ -89,7 +89,7 @@ impl VerbsNic {
     /// The address that a new link would have.
     pub fn gid(&self) -> Option<Ipv6Addr> {
         let port = self.device.port(self.port).ok()?;
-        let index = self.settings.gid_index.or(port.chosen_gid)?;
+        let index = self.settings.gid_of(&port).or(port.chosen_gid)?;
         port.gids.iter().find(|gid| gid.index == index).map(|gid| gid.value)
     }
 

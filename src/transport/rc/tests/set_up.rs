@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 
 use super::on_fake::Fakes;
 use super::*;
+use crate::config::Partition;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::verbs::LinkLayer;
 use crate::sys::verbs::fake::{FakeFabric, FakeSpec};
@@ -101,7 +102,7 @@ fn ends_that_cannot_talk_say_why() {
     let infiniband = FakeSpec { link_layer: LinkLayer::InfiniBand, ..spec() };
     let keys = |keys: &[u16]| FakeSpec { partition_keys: keys.to_vec(), ..spec() };
     let gid = |index| VerbsSettings { gid_index: Some(index), ..cramped() };
-    let pkey = VerbsSettings { pkey: Some(5), ..cramped() };
+    let pkey = VerbsSettings { pkey: Some(Partition::Key(5)), ..cramped() };
     for (end, kind, hint) in [
         ((infiniband, cramped()), ErrorKind::Config, "is InfiniBand and the peer is RoCE v2"),
         ((spec(), gid(2)), ErrorKind::Config, "is RoCE v1 and the peer is RoCE v2; set gid_index"),
@@ -120,6 +121,8 @@ fn ends_that_cannot_talk_say_why() {
     let limited = || (keys(&[0xffff, 5]), pkey.clone());
     assert_refused(connect(&pair(limited(), limited())), ErrorKind::Config, "full member");
     Rig::new(&pair(limited(), (keys(&[0, 5, 0x8005]), pkey.clone())), 0).signal();
+    let second = VerbsSettings { pkey: Some(Partition::Index(1)), ..cramped() };
+    Rig::new(&pair(limited(), (keys(&[0xffff, 0x8005]), second)), 0).signal();
 }
 
 #[test]
