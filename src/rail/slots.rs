@@ -16,7 +16,7 @@ use crate::memory::recall::Recall;
 use crate::memory::segments::{Position, View};
 use crate::memory::span::Span;
 use crate::op::gpus::{Attempt, Gpus, Launch};
-use crate::shared::defects::{Defect, reached};
+use crate::shared::defects::{Defect, copied, reached};
 use crate::transport::{Lane, Link, MAX_SPANS};
 use crate::wire::Broken;
 use crate::wire::bulk::{Head, Job, Kind, PAYLOAD_ALIGN_BYTES};
@@ -133,6 +133,7 @@ pub(super) unsafe fn publish(
             },
             Payload::Packed(span) => link.publish_with(Lane::Bulk, len, &[span]),
             Payload::Pieces(batch, from, _) => {
+                copied(batch.count(), bytes as u64);
                 if batch.count() <= MAX_SPANS && link.gathers(bytes / batch.count()) {
                     let mut at = Position::default();
                     let pieces =
@@ -243,6 +244,7 @@ pub(super) unsafe fn land(
 ) -> Attempt<()> {
     let ends = [End::Packed(payload.ptr as u64), End::Placed(to)];
     let Place::Gpu(gpu) = to.place else {
+        copied(batch.count(), payload.len as u64);
         // SAFETY: The caller vouches for both sides.
         unsafe { copy_parts(batch, ends, streaming) };
         return Ok(Some(()));

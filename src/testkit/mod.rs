@@ -6,6 +6,8 @@ mod arena;
 pub mod fuzz;
 pub mod sim;
 mod stand;
+#[cfg(all(test, not(spinlane_loom)))]
+mod timed;
 
 pub use crate::engine::fake::start_on_instant_nics;
 pub use crate::gpu::testkit::*;

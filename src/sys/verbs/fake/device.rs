@@ -64,6 +64,7 @@ impl Device for FakeDevice {
         Ok(PortInfo {
             state: if nic.is_up { PortState::Active } else { PortState::Down },
             link_layer: nic.spec.link_layer,
+            rate_gbps: nic.spec.timing.line_gbps,
             mtu_bytes: nic.spec.mtu_bytes,
             max_message_bytes: nic.spec.max_message_bytes,
             lid: state.lid(self.nic),

@@ -14,10 +14,13 @@
 //! - A source is read again up to its completion, as for a retransmission.
 //! - GID indexes move when a port comes back.
 
+pub(crate) mod cost;
 mod device;
+pub(crate) mod lines;
 mod memory;
 mod queues;
 mod state;
+mod timed;
 mod wire;
 
 use std::ops::Range;
@@ -26,6 +29,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use self::device::FakeDevice;
+use self::lines::{Lines, Timing};
 use self::state::{Nic, State};
 use super::provider::{Device, Event};
 use super::{LinkLayer, NicInfo, NicLimits};
@@ -52,6 +56,8 @@ pub(crate) struct FakeSpec {
     pub flushes_late_sends: bool,
     /// Counts host registrations, and queues at the sizes that mlx5 gives them.
     pub locked_limit_bytes: Option<u64>,
+    /// Its port reports this rate, but only a timed fabric keeps to any of it.
+    pub timing: Timing,
 }
 
 impl Default for FakeSpec {
@@ -72,6 +78,7 @@ impl Default for FakeSpec {
             has_dma_buf: true,
             flushes_late_sends: true,
             locked_limit_bytes: None,
+            timing: Timing::default(),
         }
     }
 }
@@ -132,13 +139,24 @@ impl FakeFabric {
         fabric
     }
 
+    /// A fabric in which all takes the time that each NIC's [`Timing`] gives it, and nothing is
+    /// awkward. Posts and polls [cost] their thread virtual time.
+    pub fn timed() -> Self {
+        let fabric = Self::new(0);
+        fabric.state().lines = Some(Lines::new());
+        fabric.place_before_acknowledging();
+        fabric
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Adds a NIC with one active port.
     pub fn plug(&self, name: &str, spec: FakeSpec) {
-        self.state().nics.push(Nic::new(name, spec));
+        let mut state = self.state();
+        state.lines.iter_mut().for_each(|lines| lines.add_port(spec.timing));
+        state.nics.push(Nic::new(name, spec));
     }
 
     /// Opens a NIC, with a new protection domain each time.

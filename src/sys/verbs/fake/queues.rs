@@ -7,7 +7,8 @@ use std::sync::{Arc, MutexGuard};
 
 use super::device::{FakeDevice, refuse};
 use super::state::{Bell, FIRST_PAIR_NUMBER, Pair, Phase, Set, State, Work};
-use super::{FakeFabric, Violation};
+use super::{FakeFabric, Violation, cost};
+use crate::sys::os::clock;
 use crate::sys::verbs::LinkLayer;
 use crate::sys::verbs::provider::{PairShape, Path, Queues, Refused, Shape, Stopper};
 use crate::sys::verbs::work::{Completion, Opcode, ReceiveRequest, SendFlags, SendRequest};
@@ -74,6 +75,8 @@ impl FakeQueues {
             sends: VecDeque::new(),
             delivered: 0,
             reads_out: 0,
+            launched: 0,
+            reads_launched: 0,
             unreported: 0,
             used_sends: 0,
             used_receives: 0,
@@ -112,7 +115,7 @@ impl FakeStopper {
 impl Stopper for FakeStopper {
     fn stop(&self, pair: usize) -> io::Result<()> {
         self.command(pair, |state, pair| match state.pairs[pair].phase {
-            Phase::Ready if !state.is_instant => {
+            Phase::Ready if !state.is_instant && state.lines.is_none() => {
                 state.pairs[pair].phase = Phase::Stopping(state.later());
             }
             Phase::Stopping(_) => {}
@@ -256,11 +259,18 @@ impl Queues for FakeQueues {
         mut chain: *mut SendRequest,
     ) -> Result<(), Refused> {
         let (mut state, pair) = self.locate(pair);
+        let before = state.pairs[pair].sends.len();
         // SAFETY: The caller vouches for the chain.
         while let Some(request) = unsafe { chain.as_ref() } {
             // SAFETY: As above.
             unsafe { state.take_send(pair, request) }?;
             chain = request.next;
+        }
+        if state.lines.is_some() {
+            cost::posted(state.pairs[pair].sends.len() - before);
+            let rung_ns = clock::precise_ns();
+            state.pairs[pair].sends.range_mut(before..).for_each(|work| work.due_ns = rung_ns);
+            state.launch(pair, rung_ns);
         }
         Ok(())
     }
@@ -299,6 +309,9 @@ impl Queues for FakeQueues {
             state.pairs[reported.pair].used_sends -= reported.sends;
             state.pairs[reported.pair].used_receives -= reported.receives;
             *slot = reported.completion;
+        }
+        if state.lines.is_some() {
+            cost::polled(count);
         }
         Some(count)
     }

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::lines::Lines;
 use super::memory::{Placement, Region};
 use super::{Dma, FakeSpec, Violation};
 use crate::sys::os::event::EventFd;
@@ -21,6 +22,8 @@ pub(super) struct State {
     pub now_ns: u64,
     pub random: fastrand::Rng,
     pub is_instant: bool,
+    /// Of a timed fabric, with a port for each NIC.
+    pub lines: Option<Lines<Arrival>>,
     pub places_late: bool,
     pub nics: Vec<Nic>,
     pub domains: Vec<Domain>,
@@ -49,6 +52,13 @@ pub(super) struct Nic {
     pub locked_bytes: u64,
     pub posts_left: Option<u32>,
     pub write_failure: Option<u32>,
+}
+
+/// What reaches a NIC of a timed fabric, with the pair that posted the request.
+#[derive(Clone, Copy)]
+pub(super) enum Arrival {
+    Request(usize),
+    Answer(usize),
 }
 
 /// One opening of a NIC.
@@ -102,6 +112,9 @@ pub(super) struct Pair {
     /// How many leading sends have reached the peer, and how many of those are reads.
     pub delivered: usize,
     pub reads_out: u8,
+    /// The same of those that a timed fabric has put on its lines.
+    pub launched: usize,
+    pub reads_launched: u8,
     /// Sends that have succeeded with no completion since the last one.
     pub unreported: u32,
     pub used_sends: u32,
@@ -190,6 +203,7 @@ impl State {
             now_ns: 0,
             random: fastrand::Rng::with_seed(seed),
             is_instant: false,
+            lines: None,
             places_late: true,
             nics: Vec::new(),
             domains: Vec::new(),

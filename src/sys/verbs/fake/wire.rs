@@ -28,11 +28,16 @@ impl State {
     /// Mostly within 3 us, and now and then within 30.
     pub fn later(&mut self) -> u64 {
         let longest_ns = if self.random.u8(..) < 8 { 30_000 } else { 3_000 };
-        self.now_ns + if self.is_instant { 0 } else { self.random.u64(..longest_ns) }
+        let is_prompt = self.is_instant || self.lines.is_some();
+        self.now_ns + if is_prompt { 0 } else { self.random.u64(..longest_ns) }
     }
 
     pub fn advance(&mut self, time_ns: u64) -> bool {
         self.now_ns += time_ns;
+        if self.lines.is_some() {
+            self.take_arrivals();
+            return self.pairs.iter().any(|pair| !pair.sends.is_empty());
+        }
         let count = 2 * self.live_sets.len();
         let first = self.random.usize(..count.max(1));
         let pair_at = |state: &Self, place: usize| 2 * state.live_sets[place / 2] + place % 2;
@@ -76,7 +81,7 @@ impl State {
     }
 
     /// The pair at the other end, if packets pass between the two and it knows this one.
-    fn reach(&self, index: usize) -> Option<usize> {
+    pub fn reach(&self, index: usize) -> Option<usize> {
         let aim = |from: usize| {
             let (path, nic) = (self.pairs[from].path?, &self.nics[self.pairs[from].nic]);
             let to = path.peer_number.checked_sub(FIRST_PAIR_NUMBER)? as usize;
@@ -124,7 +129,7 @@ impl State {
     }
 
     /// Takes the next request to the peer, if it may go now.
-    fn deliver(&mut self, index: usize) -> bool {
+    pub fn deliver(&mut self, index: usize) -> bool {
         let pair = &self.pairs[index];
         let (Some(work), Some(path)) = (pair.sends.get(pair.delivered), pair.path) else {
             return false;
@@ -248,7 +253,7 @@ impl State {
     }
 
     /// Completes the oldest request, if its answer can come now.
-    fn finish(&mut self, index: usize) -> bool {
+    pub fn finish(&mut self, index: usize) -> bool {
         let pair = &self.pairs[index];
         let Some(work) = pair.sends.front().filter(|_| pair.delivered > 0) else { return false };
         let (id, flags, doom) = (work.id, work.flags, work.doom);
