@@ -147,11 +147,11 @@ pub(super) fn budget(
     method: Method,
     route: &Route,
     (slot_bytes, max_piece_bytes): (usize, u64),
-    window_bytes: Option<u64>,
+    share_bytes: Option<u64>,
     ahead: u32,
 ) -> Budget {
     let slot = slot_bytes.min(STAGE_BYTES) - OVERHEAD_BYTES;
-    let share = window_bytes.map_or(STRIPE_BYTES, |window_bytes| window_bytes / 4);
+    let share = share_bytes.unwrap_or(STRIPE_BYTES);
     let (bytes, index_bytes) = match (method, route.direction) {
         (Method::Post, _) => (share.min(max_piece_bytes), POST_INDEX_BYTES),
         (Method::Pack, Direction::Write) => (share.min(slot as u64), slot),

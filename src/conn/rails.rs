@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
+use super::window::Window;
 use crate::error::Fault;
 use crate::memory::batch::Batch;
 use crate::op::{Context, Method, OpId};
@@ -19,16 +20,9 @@ use crate::shared::{MAX_RAILS, PeerState, bits};
 use crate::wire::Broken;
 use crate::wire::bulk::{PASS_BYTES, Staging};
 
-/// Among several rails, each one's window follows its own speed, so that they finish together.
-const MIN_WINDOW_BYTES: u64 = 64 << 10;
-const FIRST_WINDOW_BYTES: u64 = 256 << 10;
-
 /// Staged bytes wait for the gap between two of the model's kernels, so this many are in flight on
 /// a network, and twice as many on one host.
 const STAGED_WINDOW_BYTES: u64 = 32 << 20;
-
-/// A window grows while its stripes take less than this, and shrinks when they take twice as long.
-const BRISK_NS: u64 = 5_000_000;
 
 /// Transfers leave room for the fence that confirms a revocation.
 const TRANSFER_STRIPES: usize = MAX_STRIPES - 1;
@@ -70,7 +64,7 @@ pub(crate) struct RailEnd {
     /// How many stripes have left `carried`, which is the number of its first.
     retired: u64,
     weight: u64,
-    window_bytes: u64,
+    window: Window,
     /// When it last reported a stripe.
     moved_at: u64,
     /// If the peer's NIC reaches our memory through it: how many of our revocations the peer knew
@@ -85,7 +79,7 @@ impl RailEnd {
             carried: VecDeque::with_capacity(MAX_STRIPES),
             retired: 0,
             weight: 0,
-            window_bytes: FIRST_WINDOW_BYTES,
+            window: Window::FIRST,
             moved_at: 0,
             exposed_after: None,
         })
@@ -126,13 +120,8 @@ impl RailEnd {
     /// Takes the oldest stripe off the books, and lets the window follow its speed.
     fn retire(&mut self, now: u64, longest_window_bytes: u64) -> Carried {
         let carried = self.carried.pop_front().expect("a rail reports only what it was given");
-        let was_full = 2 * self.weight >= self.window_bytes;
-        let window_bytes = match now - carried.issued_at {
-            took if took < BRISK_NS && was_full => self.window_bytes + carried.weight / 2,
-            took if took > 2 * BRISK_NS => self.window_bytes.saturating_sub(carried.weight / 2),
-            _ => self.window_bytes,
-        };
-        self.window_bytes = window_bytes.clamp(MIN_WINDOW_BYTES, longest_window_bytes);
+        let took_ns = now - carried.issued_at;
+        self.window.follow([carried.weight, self.weight], took_ns, longest_window_bytes);
         (self.retired, self.weight) = (self.retired + 1, self.weight - carried.weight);
         self.moved_at = now;
         carried
@@ -349,18 +338,22 @@ impl Rails {
         rails.fold(0, |mask, (place, _)| mask | 1 << place)
     }
 
-    /// The bytes that a rail may have in flight, if it shares the work with others.
-    pub fn shared_window_bytes(&self, place: usize) -> Option<u64> {
-        self.ends[place]
-            .as_ref()
-            .filter(|_| self.usable().count_ones() > 1)
-            .map(|it| it.window_bytes)
+    /// A rail's window, if it shares the work with others.
+    fn shared_window(&self, place: usize) -> Option<Window> {
+        self.ends[place].as_ref().filter(|_| self.usable().count_ones() > 1).map(|it| it.window)
+    }
+
+    /// If a rail shares the work: the longest stripe for it, of so many bytes left for these rails.
+    pub fn share_bytes(&self, place: usize, among: u64, left_bytes: u64) -> Option<u64> {
+        let rails = (self.usable() & among).count_ones();
+        Some(self.shared_window(place)?.stripe_bytes(left_bytes, rails))
     }
 
     /// Of these rails the one whose window is least full, among those with room for one more stripe.
     pub fn pick(&self, among: u64) -> Option<usize> {
         let fullness = |(place, end): (usize, &RailEnd)| {
-            let window = self.shared_window_bytes(place).unwrap_or(self.peer.caps.window_bytes);
+            let window =
+                self.shared_window(place).map_or(self.peer.caps.window_bytes, Window::bytes);
             let has_room = end.weight < window && end.carried.len() < TRANSFER_STRIPES;
             has_room.then(|| ((end.weight << 10) / window, place))
         };

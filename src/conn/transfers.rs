@@ -144,14 +144,14 @@ impl Transfers {
         let Some(place) = rails.pick(among) else {
             return Ok(if rails.alive() & !among == 0 { Turn::NoRoom } else { Turn::Passed });
         };
-        let (mut batch, mut cursor) = cut(&cx.ops[id], rails, place, method);
+        let (mut batch, mut cursor) = cut(&cx.ops[id], rails, (place, among), method);
         if method == Method::Post && paths::has_short_part(&self.peer, &route, batch) {
             if !self.may_pack(cx, id) {
                 return Err(Fault::PathForbidden);
             }
             reached("short part");
             (method, cx.ops[id].path) = (Method::Pack, Some(Path::Packed));
-            (batch, cursor) = cut(&cx.ops[id], rails, place, method);
+            (batch, cursor) = cut(&cx.ops[id], rails, (place, among), method);
         }
         let (mut repeat, mut staging) = (Repeat::NONE, Staging::None);
         if let [from_gpu @ true, _] | [from_gpu, true] = route.are_on_gpu() {
@@ -366,12 +366,19 @@ impl Transfers {
     }
 }
 
-/// A transfer's next batch for this rail, and the cursor behind it.
+/// A transfer's next batch for this rail among those, and the cursor behind it.
 #[inline]
-fn cut(op: &Op, rails: &mut Rails, place: usize, method: Method) -> (Batch<'static>, Cursor) {
-    let (transfer, Progress { mut cursor, stripes, .. }) = (op.transfer(), op.progress);
-    let (limits, window_bytes) = (rails.at(place).limits(), rails.shared_window_bytes(place));
-    let budget = paths::budget(method, &transfer.route, limits, window_bytes, stripes);
+fn cut(
+    op: &Op,
+    rails: &mut Rails,
+    (place, among): (usize, u64),
+    method: Method,
+) -> (Batch<'static>, Cursor) {
+    let (transfer, Progress { mut cursor, stripes, unissued_bytes, .. }) =
+        (op.transfer(), op.progress);
+    let share_bytes = rails.share_bytes(place, among, unissued_bytes);
+    let limits = rails.at(place).limits();
+    let budget = paths::budget(method, &transfer.route, limits, share_bytes, stripes);
     let batch = match transfer.shape {
         Some(shape) => shape.get().cut(&mut cursor, budget),
         None => {

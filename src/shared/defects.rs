@@ -31,15 +31,17 @@ thread_local! {
     pub(crate) static REACHED: RefCell<Vec<&'static str>> = const { RefCell::new(Vec::new()) };
     /// `None` outside a simulation, and then nothing is noted.
     pub(crate) static SIMULATING: Cell<Option<Option<Defect>>> = const { Cell::new(None) };
-    /// In the timed simulation, what charges a poller for a copy.
-    pub(crate) static COPY_COST: Cell<Option<fn(usize, u64)>> = const { Cell::new(None) };
+    /// Whether this is the timed simulation, in which a poller pays for its copies.
+    pub(crate) static IS_TIMED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Notes that the CPU copies so many pieces and bytes into a slot, or out of one.
 #[inline(always)]
 pub(crate) fn copied(_pieces: usize, _bytes: u64) {
     #[cfg(any(test, feature = "testkit"))]
-    COPY_COST.get().inspect(|charge| charge(_pieces, _bytes));
+    if IS_TIMED.get() {
+        crate::sys::verbs::fake::cost::copied(_pieces, _bytes);
+    }
 }
 
 /// Notes that something rare has happened.

@@ -1,5 +1,7 @@
 //! With `--nocapture` these print the modelled figures of docs/performance.md.
 
+use fastrand::Rng;
+
 use super::rc::connect;
 use super::{Figures, Load};
 use crate::config::VerbsSettings;
@@ -37,8 +39,40 @@ fn scattered_writes_fill_the_line() {
 }
 
 #[test]
-fn a_long_request_fills_two_rails() {
-    let (share, figures) =
-        run(&[nic(400.0, 10), nic(400.0, 10)], request(Load::pages(Write, 4096, 1)));
-    assert!(share > 0.9 && figures.shares.iter().all(|&share| share > 0.45));
+fn equal_rails_all_fill() {
+    for rails in [2, 8] {
+        let nics = vec![nic(400.0, 10); rails];
+        let (share, figures) = run(&nics, Load::pages(Write, 64 << 10, 4 * rails as u64));
+        assert!(share > 0.9 && figures.shares.iter().all(|it| it * rails as f64 > 0.95));
+    }
+}
+
+#[test]
+fn a_short_transfer_takes_every_rail() {
+    let mut timed = connect(&vec![nic(400.0, 10); 4], VerbsSettings::default());
+    let long = Load::pages(Write, 64 << 10, 4);
+    timed.run(long);
+    let figures = timed.run(Load { transfer_bytes: 1 << 20, ..long });
+    assert!(figures.shares.iter().all(|&share| share > 0.18), "{figures:?}");
+}
+
+/// As in a guest with more pollers than cores, where a stripe of any rail but the primary waits
+/// for two of them in turn.
+#[test]
+fn rails_whose_pollers_lose_their_cores_get_a_third_each() {
+    for (seed, gbps, slice_ms) in [(0, 0.25, 8), (1, 0.5, 12), (2, 0.5, 16), (3, 2.0, 12)] {
+        let mut timed = connect(&[nic(gbps, 200), nic(gbps, 200)], VerbsSettings::default());
+        (timed.time_slice_ns, timed.random) = (slice_ms * 1_000_000, Rng::with_seed(seed));
+        let figures = timed.run(Load::pages(Write, 64 << 10, 1));
+        println!("{gbps} Gb/s, slices of {slice_ms} ms: {figures:.3?}");
+        assert!(figures.shares.iter().all(|&share| share > 1.0 / 3.0));
+    }
+}
+
+#[test]
+fn unequal_rails_come_close_to_their_sum() {
+    let (share, _) = run(&[nic(400.0, 10), nic(100.0, 10)], Load::pages(Write, 64 << 10, 16));
+    assert!(share > 0.85);
+    let load = Load { transfer_bytes: 4 << 20, ..Load::pages(Write, 4096, 1) };
+    assert!(run(&[nic(0.016, 200), nic(0.004, 200)], load).0 > 0.85);
 }
