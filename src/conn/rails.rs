@@ -338,9 +338,10 @@ impl Rails {
         rails.fold(0, |mask, (place, _)| mask | 1 << place)
     }
 
-    /// A rail's window, if it shares the work with others.
+    /// A rail's window, if it shares the work with others that may have another speed.
     fn shared_window(&self, place: usize) -> Option<Window> {
-        self.ends[place].as_ref().filter(|_| self.usable().count_ones() > 1).map(|it| it.window)
+        let is_shared = self.peer.caps.is_replaceable && self.usable().count_ones() > 1;
+        self.ends[place].as_ref().filter(|_| is_shared).map(|it| it.window)
     }
 
     /// If a rail shares the work: the longest stripe for it, of so many bytes left for these rails.

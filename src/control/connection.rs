@@ -223,7 +223,7 @@ impl ControlConn {
             self.beaten_at = now;
             let written = match &self.stage {
                 Stage::Up { lanes: Some(lanes), .. } => lanes.written(),
-                _ => [0; 2],
+                _ => Vec::new(),
             };
             self.channel.send(&Message::Heartbeat(written));
         }
@@ -306,7 +306,7 @@ impl ControlConn {
                 return Err(End::Refused(Refused { error, is_passing }));
             }
             (Message::Heartbeat(written), Stage::Up { lanes: Some(lanes), .. }) => {
-                if lanes.finds_dead(written, self.heard_at) {
+                if lanes.finds_dead(&written, self.heard_at) {
                     self.channel.send(&Message::LaneDead);
                     return dead_lane(&self.name);
                 }
@@ -347,7 +347,7 @@ impl ControlConn {
         };
         let mut setup = SetupContext {
             control: &cx.control,
-            homes: cx.homes,
+            homes: &cx.homes,
             conn: self.key,
             own: &cx.profile,
             peer,
@@ -370,10 +370,10 @@ impl ControlConn {
             Error::new(ErrorKind::Connect, self.action(), cause)
         })?;
         let Some((transport, links)) = agreed else { return Ok(()) };
-        let Links { home, only, stands_in_for, mut rails, lanes } = links;
+        let Links { fixed, stands_in_for, mut rails, lanes } = links;
         let who = Introduction {
             id,
-            home: rails.as_ref().map_or(home, |rails| rails.home()),
+            home: rails.as_ref().map_or_else(|| fixed[0].0, |rails| rails.home()),
             transport: stands_in_for.unwrap_or(transport),
             instances: (cx.profile.instance, peer.instance),
             connection: u128::from_le_bytes(self.id) as u64,
@@ -387,7 +387,7 @@ impl ControlConn {
             Box::new(Sharing::new(control(), state.clone(), (cx.steps.clone(), self.key), unix))
         });
         rails.iter_mut().for_each(|rails| rails.start(&mut self.channel, &state));
-        let added = only.map_or(Ok(()), |link| cx.peers.add_only_link(&state, link));
+        let added = cx.peers.add_fixed_links(&state, fixed);
         let promotion = stands_in_for.map(|_| {
             rails = Some(Box::new(RailManager::beside_tcp(control(), self.key, own, peer)));
             Promotion::new(own.instance < peer.instance)
@@ -430,7 +430,7 @@ impl ControlConn {
             End::Lost(fault) => (fault, Err(lost(fault))),
             End::Refused(refused) => (Fault::LinkDown, Err(refused)),
             End::Myself if self.waiters.is_empty() => return,
-            End::Myself => (Fault::PeerClosed, cx.peers.myself(&cx.profile, cx.homes.shm)),
+            End::Myself => (Fault::PeerClosed, cx.peers.myself(&cx.profile, cx.homes.shm[0])),
             // We have ended the original, and the leader is about to find out.
             End::Duplicate(_) => (Fault::PeerClosed, Err(lost(Fault::PeerClosed))),
         };

@@ -9,6 +9,7 @@ use crate::config::Transport;
 use crate::error::Fault;
 use crate::memory::id::Id;
 use crate::memory::keys::MAX_NICS;
+use crate::memory::recall::MAX_LINKS;
 use crate::shared::MAX_RAILS;
 use crate::shared::Terms;
 use crate::transport::rc::{self, EndpointAddress};
@@ -37,7 +38,7 @@ pub(super) enum Message {
     /// The transport does not work, so both go on to the next.
     Failed(Transport, String),
     /// With the bytes that the sender has written to each lane, on TCP.
-    Heartbeat([u64; 2]),
+    Heartbeat(Vec<u64>),
     /// What was written to a TCP lane has stopped arriving, so the sender hangs up.
     LaneDead,
     /// The sender's end of the TCP link that stood in for verbs is quiet.
@@ -67,6 +68,8 @@ pub(super) struct Profile {
     /// Why `nics` is empty, if it is.
     pub no_nic: String,
     pub links_per_pair: usize,
+    pub shm_pollers: usize,
+    pub tcp_pollers: usize,
     pub bulk_slot_bytes: usize,
     pub handshake_timeout: Duration,
     pub peer_timeout: Duration,
@@ -246,6 +249,8 @@ impl Profile {
             ("its number of NICs", self.nics.len(), 0..=MAX_NICS),
             ("a name's length", names.map(String::len).max().unwrap_or(0), 0..=MAX_NAME_BYTES),
             ("its number of transports", self.transports.len(), 0..=3),
+            ("its pollers for shm", self.shm_pollers, 1..=MAX_LINKS),
+            ("its pollers for tcp", self.tcp_pollers, 1..=MAX_LINKS),
             ("verbs.qps", self.links_per_pair, 1..=MAX_RAILS),
             ("verbs.bulk_slot_bytes", self.bulk_slot_bytes, 4 << 10..=256 << 10),
         ];

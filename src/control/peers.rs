@@ -18,8 +18,8 @@ use crate::transport::Link;
 use crate::transport::shm::Offer;
 use crate::worker::Pollers;
 
-/// The id of a peer's link on shared memory or TCP.
-pub(super) const ONLY_RAIL: u32 = 1;
+/// The id of a peer's primary on shared memory or TCP.
+pub(super) const FIRST_RAIL: u32 = 1;
 
 pub(super) struct Peers {
     control: Arc<ControlHandle>,
@@ -94,9 +94,16 @@ impl Peers {
         Ok(state)
     }
 
-    pub fn add_only_link(&self, state: &Arc<PeerState>, link: Box<dyn Link>) -> Result<()> {
-        let rail = RailSpec { id: ONLY_RAIL, link, nics: None, worker: None };
-        self.control.workers.add_rail(state, rail)
+    /// Takes links with their workers. The first is the primary.
+    pub fn add_fixed_links(
+        &self,
+        state: &Arc<PeerState>,
+        links: Vec<(usize, Box<dyn Link>)>,
+    ) -> Result<()> {
+        (FIRST_RAIL..).zip(links).try_for_each(|(id, (worker, link))| {
+            let worker = (id != FIRST_RAIL).then_some(worker);
+            self.control.workers.add_rail(state, RailSpec { id, link, nics: None, worker })
+        })
     }
 
     /// The engine as its own peer, which lives on the worker `home`.
@@ -117,7 +124,7 @@ impl Peers {
             name: "self".to_owned(),
         };
         let state = self.add(who, None, false).inspect_err(|_| self.ids.give(id))?;
-        let added = self.add_only_link(&state, Box::new(link));
+        let added = self.add_fixed_links(&state, vec![(home, Box::new(link))]);
         added.inspect_err(|_| self.lose(&state, Fault::LinkDown, None))?;
         Ok(state)
     }

@@ -6,7 +6,7 @@
 
 use super::channel::Channel;
 use super::message::Message;
-use super::peers::ONLY_RAIL;
+use super::peers::FIRST_RAIL;
 use super::rails::RailManager;
 use crate::error::Fault;
 use crate::shared::PeerState;
@@ -47,7 +47,7 @@ impl Promotion {
             return Err(Fault::PeerClosed);
         }
         (self.has_begun, self.is_quiet_there) = (true, true);
-        workers.rail_drained(state, ONLY_RAIL);
+        workers.rail_drained(state, FIRST_RAIL);
         Ok(())
     }
 
@@ -55,7 +55,7 @@ impl Promotion {
     pub fn advance(&mut self, workers: &Workers, state: &PeerState, rails: &RailManager) -> bool {
         if self.is_leader && !self.has_begun && rails.has_link_ready() {
             self.has_begun = true;
-            workers.shut_rail(state, ONLY_RAIL, Fault::LinkDown);
+            workers.shut_rail(state, FIRST_RAIL, Fault::LinkDown);
         }
         self.is_quiet_here && self.is_quiet_there
     }

@@ -223,7 +223,7 @@ impl Sharing {
         #[allow(unsafe_code)]
         // SAFETY: A worker returns what goes through its barrier only between passes.
         let old = unsafe { self.state.gpu_imports.mappings.set(region, mappings) };
-        old.into_iter().for_each(|old| self.control().workers.barrier(&self.state, Box::new(old)));
+        old.into_iter().for_each(|old| self.control().workers.barrier(Box::new(old)));
     }
 
     /// The region has gone.
@@ -310,7 +310,7 @@ impl Sharing {
                 // A mapping that is still being made is returned when it is there.
                 let mapped = self.imported.remove(&region.index()).and_then(|it| it.mapped);
                 let returning = Returning(self.sender.clone(), region, mapped);
-                self.control().workers.barrier(&self.state, Box::new(returning));
+                self.control().workers.barrier(Box::new(returning));
                 self.ask_again();
             }
             SharingMessage::Returned { region } => self.let_go(region),
@@ -476,9 +476,9 @@ impl Sharing {
 
     /// Ends all exports, although a worker may be using them now.
     pub fn end_behind_barrier(self: Box<Self>) {
-        let (workers, state) = (self.control().workers.clone(), self.state.clone());
+        let workers = self.control().workers.clone();
         self.imported.values().for_each(|imported| self.close_windows(imported.region));
-        workers.barrier(&state, self);
+        workers.barrier(self);
     }
 }
 

@@ -22,6 +22,8 @@ pub(super) fn profile() -> Profile {
         }],
         no_nic: String::new(),
         links_per_pair: 1,
+        shm_pollers: 1,
+        tcp_pollers: 1,
         bulk_slot_bytes: 4096,
         handshake_timeout: Duration::from_secs(1),
         peer_timeout: Duration::from_secs(1),

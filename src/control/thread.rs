@@ -107,6 +107,8 @@ impl EventLoop {
             nics: control.nics.iter().map(OpenNic::info).collect(),
             no_nic,
             links_per_pair: settings.verbs.qps,
+            shm_pollers: homes.shm.len(),
+            tcp_pollers: homes.tcp.len(),
             bulk_slot_bytes: settings.verbs.bulk_slot_bytes,
             handshake_timeout: settings.handshake_timeout,
             peer_timeout: settings.peer_timeout,
@@ -197,7 +199,7 @@ impl EventLoop {
         let cx = &mut self.conns.cx;
         match command {
             Command::Dial(socket, dial) => cx.handshakes.dial(socket, dial),
-            Command::Myself(reply) => _ = reply.send(cx.peers.myself(&cx.profile, cx.homes.shm)),
+            Command::Myself(reply) => _ = reply.send(cx.peers.myself(&cx.profile, cx.homes.shm[0])),
             Command::Close(peer, _done) => {
                 self.conns.drop_peer(peer, Fault::PeerClosed);
                 self.conns.cx.peers.forget(peer);

@@ -37,7 +37,7 @@ impl Engine {
             );
         }
         let pollers = Pollers::start(settings, nics.len(), &layout.pollers)?;
-        let homes = Homes { shm: layout.shm_poller, tcp: layout.tcp_poller };
+        let homes = Homes { shm: layout.shm_pollers.clone(), tcp: layout.tcp_pollers.clone() };
         let start_control = || {
             let control = ControlHandle::new(pollers.workers.clone(), nics)?;
             let thread = ControlThread::start(control.clone(), pollers.clone(), homes, no_nic)?;

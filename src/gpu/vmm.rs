@@ -105,7 +105,7 @@ impl ExportedMappings {
     }
 
     /// Whether the region is other memory than the peer has imported: with its last export, or with
-    /// the one of this number. Only the peer's driver may ask.
+    /// the one of this number. Only a worker may ask, within a pass.
     #[inline]
     pub fn is_stale(&self, region: Id, export: Option<u64>) -> bool {
         let Some([mappings, last, ..]) = self.table.get(region.index(), region.0) else {

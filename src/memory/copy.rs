@@ -202,7 +202,7 @@ mod tests {
             };
             let from = match side(packed_source, source[from..].as_ptr() as u64) {
                 Side::Placed(address) if case & 8 != 0 => {
-                    Side::Exported(address, recalls.of_stripe(0))
+                    Side::Exported(address, recalls.of_stripe(1, 0))
                 }
                 own => own,
             };

@@ -1,7 +1,7 @@
 //! Taking back memory that a peer on this host copies from, with no help from that peer.
 //!
 //! The exporter shares a table of words that only rise: one for each grant, and one for each write
-//! in flight. It raises a word before it lets its caller reuse the source. The importer loads some
+//! in flight on each link. It raises a word before it lets its caller reuse the source. The importer loads some
 //! bytes, looks at the word, and only then stores them. So however long it was stopped at any
 //! point, it stores no byte that it loaded after the recall.
 
@@ -14,16 +14,19 @@ use super::id::Id;
 use crate::error::Result;
 use crate::sys::os::memory::Mapping;
 
-/// No more stripes than this may be in flight, as each needs a word of its own.
+/// No more stripes than this may be in flight on a link, as each needs a word of its own.
 pub(crate) const STRIPE_WORDS: usize = 256;
 
-/// The words for stripes, and then those for grants.
+/// The most links to a peer on shared memory or TCP. Their ids count from 1.
+pub(crate) const MAX_LINKS: usize = 16;
+
+/// The words for each link's stripes, and then those for grants.
 #[derive(Debug)]
 struct Table(Mapping);
 
 impl Table {
     fn bytes(max_grants: usize) -> usize {
-        (STRIPE_WORDS + max_grants) * size_of::<AtomicU64>()
+        (MAX_LINKS * STRIPE_WORDS + max_grants) * size_of::<AtomicU64>()
     }
 
     fn word(&self, index: usize) -> Option<&AtomicU64> {
@@ -32,12 +35,13 @@ impl Table {
         unsafe { std::slice::from_raw_parts(address as *const AtomicU64, len / 8) }.get(index)
     }
 
-    fn stripe(&self, number: u64) -> &AtomicU64 {
-        self.word(number as usize % STRIPE_WORDS).expect("every table has these words")
+    fn stripe(&self, link: u32, number: u64) -> &AtomicU64 {
+        let index = link as usize % MAX_LINKS * STRIPE_WORDS + number as usize % STRIPE_WORDS;
+        self.word(index).expect("every table has these words")
     }
 
     fn grant(&self, grant: Id) -> Option<&AtomicU64> {
-        self.word(STRIPE_WORDS + grant.index())
+        self.word(MAX_LINKS * STRIPE_WORDS + grant.index())
     }
 }
 
@@ -57,14 +61,15 @@ impl Recalls {
         self.0.grant(grant).into_iter().for_each(|word| raise(word, grant.0));
     }
 
-    /// The same for the stripe of a write that has this number.
-    pub fn recall_stripe(&self, number: u64) {
-        raise(self.0.stripe(number), number + 1);
+    /// The same for the stripe of a write that has this number on a link.
+    pub fn recall_stripe(&self, link: u32, number: u64) {
+        raise(self.0.stripe(link, number), number + 1);
     }
 
-    /// The same for every stripe, for good.
-    pub fn recall_all_stripes(&self) {
-        (0..STRIPE_WORDS as u64).for_each(|number| raise(self.0.stripe(number), u64::MAX));
+    /// The same for every stripe of a link, for good. The peer acknowledges a stripe that it has
+    /// left out, so those of a link that still works must not be among them.
+    pub fn recall_all_stripes(&self, link: u32) {
+        (0..STRIPE_WORDS as u64).for_each(|number| raise(self.0.stripe(link, number), u64::MAX));
     }
 }
 
@@ -94,13 +99,13 @@ impl PeerRecalls {
         Some(Recall { word: self.0.grant(grant)?.as_ptr() as u64, from: grant.0 })
     }
 
-    /// For the exporter's staging, which it takes back only when it stops its link.
-    pub fn of_link(&self) -> Recall {
-        Recall { word: self.0.stripe(0).as_ptr() as u64, from: u64::MAX }
+    /// For the exporter's staging, which it takes back only when it stops this link.
+    pub fn of_link(&self, link: u32) -> Recall {
+        Recall { word: self.0.stripe(link, 0).as_ptr() as u64, from: u64::MAX }
     }
 
-    pub fn of_stripe(&self, number: u64) -> Recall {
-        Recall { word: self.0.stripe(number).as_ptr() as u64, from: number.saturating_add(1) }
+    pub fn of_stripe(&self, link: u32, number: u64) -> Recall {
+        Recall { word: self.0.stripe(link, number).as_ptr() as u64, from: number.saturating_add(1) }
     }
 }
 
@@ -154,13 +159,19 @@ pub(crate) mod tests {
         let has_come = |recall: Recall| unsafe { recall.has_come() };
         let of_grant = |grant| has_come(peer.of_grant(grant).unwrap());
         own.recall_grant(grant(2, 3));
-        own.recall_stripe(0);
-        assert!(of_grant(grant(2, 3)) && of_grant(grant(1, 3)) && has_come(peer.of_stripe(0)));
+        own.recall_stripe(1, 0);
+        assert!(of_grant(grant(2, 3)) && of_grant(grant(1, 3)) && has_come(peer.of_stripe(1, 0)));
         assert!(!of_grant(grant(3, 3)) && !of_grant(grant(1, 0)));
-        assert!(!has_come(peer.of_stripe(1)) && !has_come(peer.of_stripe(STRIPE_WORDS as u64)));
+        assert!(
+            !has_come(peer.of_stripe(1, 1)) && !has_come(peer.of_stripe(1, STRIPE_WORDS as u64))
+        );
         assert_eq!(peer.of_grant(grant(1, 4)), None);
-        own.recall_all_stripes();
-        assert!(has_come(peer.of_stripe(u64::MAX)) && !of_grant(grant(3, 3)));
+        own.recall_all_stripes(1);
+        assert!(has_come(peer.of_stripe(1, u64::MAX)) && !of_grant(grant(3, 3)));
+        assert!(has_come(peer.of_link(1)));
+        for other in 2..=MAX_LINKS as u32 {
+            assert!(!has_come(peer.of_link(other)) && !has_come(peer.of_stripe(other, 0)));
+        }
     }
 
     /// The source is overwritten from its end, so that the two threads meet in mid-copy.
@@ -174,7 +185,7 @@ pub(crate) mod tests {
             // SAFETY: The mapping is this long, and no reference covers it.
             let fill = |at, len, byte| unsafe { (from as *mut u8).add(at).write_bytes(byte, len) };
             fill(0, LEN, 1);
-            let (recall, has_begun) = (peer.of_stripe(number), AtomicBool::new(false));
+            let (recall, has_begun) = (peer.of_stripe(1, number), AtomicBool::new(false));
             let len = [LEN as u64, 1000, 100][number as usize % 3];
             let pieces: Vec<_> = (0..LEN as u64 / len)
                 .map(|at| Piece { source: at * len, destination: at * len, len })
@@ -184,7 +195,7 @@ pub(crate) mod tests {
                     while !has_begun.load(Ordering::Acquire) {
                         std::thread::yield_now();
                     }
-                    own.recall_stripe(number);
+                    own.recall_stripe(1, number);
                     (0..LEN).step_by(4096).rev().for_each(|at| fill(at, 4096, 2));
                 });
                 let (from, to) =

@@ -96,8 +96,8 @@ impl Channels {
         }
         ports.push(Arc::downgrade(&shared));
         drop(ports);
-        // A receive from any peer goes to every worker, and may linger at one after it has ended.
-        let entries = if workers.wakers.len() > 1 { 2 * depth } else { depth };
+        // A receive from any peer goes to every home, and may linger at one after it has ended.
+        let entries = if pollers.homes > 1 { 2 * depth } else { depth };
         let mut inline = None;
         let channel = |(worker, waker): (usize, &Arc<Waker>)| {
             let (end, theirs) = join(&shared, depth, if poller.is_some() { 1 } else { entries });
@@ -171,9 +171,10 @@ impl Channels {
         self.pollers.is_stopping()
     }
 
+    /// Whether more than one worker can be a peer's home.
     #[inline(always)]
     pub fn are_several(&self) -> bool {
-        self.channels.len() > 1
+        self.pollers.homes > 1
     }
 
     /// Whether this many requests are on their way to one of several workers.
@@ -202,10 +203,12 @@ impl Channels {
         self.channels[worker].send(request);
     }
 
-    /// Sends a receive from any peer to all workers but the first.
+    /// Sends a receive from any peer to all homes but the first.
     fn offer_to_others(&mut self, request: &Request) {
         self.shared.enter(request.serial, request.gate.is_callers());
-        self.channels[1..].iter_mut().for_each(|channel| channel.send(request.offer()));
+        self.channels[1..self.pollers.homes]
+            .iter_mut()
+            .for_each(|channel| channel.send(request.offer()));
     }
 
     /// Has an inline worker take a message here and now, and says whether it did.

@@ -22,7 +22,6 @@ use crate::op::Context;
 use crate::op::Method;
 use crate::op::Route;
 use crate::op::gpus::{Attempt, Gathered, Launch};
-use crate::shared::PeerState;
 use crate::transport::{Direction, Lane};
 use crate::wire::Broken;
 use crate::wire::bulk::{Head, Job, Kind, MAX_UNANSWERED, PASS_BYTES, Refusal, Staging};
@@ -454,7 +453,7 @@ impl Initiator {
             let result = match entry.state {
                 State::Ended(result) => match cx.gpus.outcome(entry.launch) {
                     // Some of it may be missing, and the link's failure will say why.
-                    Some(_) if entry.has_imported && has_halted(&lane.peer) => break,
+                    Some(_) if entry.has_imported && has_halted(lane) => break,
                     Some(outcome) => result.and(outcome),
                     None => break,
                 },
@@ -515,7 +514,7 @@ impl Initiator {
                 (entry.hold, entry.stripe.batch) = (Hold::Detached, Batch::Ranges(&[]));
                 entry.stripe.route = None;
                 let number = self.retired + place as u64;
-                lane.peer.recalls.iter().for_each(|recalls| recalls.recall_stripe(number));
+                lane.peer.recalls.iter().for_each(|recalls| recalls.recall_stripe(lane.id, number));
                 reports.push(Report::Detached(number));
                 detached += 1;
             } else {
@@ -527,7 +526,7 @@ impl Initiator {
 }
 
 /// Whether the peer has stopped its link, and so taken its staging back.
-fn has_halted(peer: &PeerState) -> bool {
+fn has_halted(lane: &BulkLane) -> bool {
     // SAFETY: The peer keeps the table.
-    peer.peer_recalls.get().is_some_and(|table| unsafe { table.of_link().has_come() })
+    lane.peer.peer_recalls.get().is_some_and(|table| unsafe { table.of_link(lane.id).has_come() })
 }

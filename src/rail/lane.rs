@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::handle::RailSpec;
 use super::slots::Underway;
 use super::staging::Stages;
 use crate::op::Context;
@@ -14,6 +15,8 @@ pub(super) const SLOT_COST_BYTES: u64 = 2048;
 
 pub(super) struct BulkLane {
     pub link: Box<dyn Link>,
+    /// The rail's.
+    pub id: u32,
     pub peer: Arc<PeerState>,
     /// The NIC at this end and at the peer's.
     pub nics: Option<(usize, usize)>,
@@ -25,8 +28,9 @@ pub(super) struct BulkLane {
 }
 
 impl BulkLane {
-    pub fn new(link: Box<dyn Link>, peer: Arc<PeerState>, nics: Option<(usize, usize)>) -> Self {
-        Self { link, peer, nics, stages: Stages::new(), underway: Underway::default(), room_at: 0 }
+    pub fn new(RailSpec { id, link, nics, .. }: RailSpec, peer: Arc<PeerState>) -> Self {
+        let (stages, underway) = (Stages::new(id), Underway::default());
+        Self { link, id, peer, nics, stages, underway, room_at: 0 }
     }
 
     /// Whether it is worth filling staging slots for this link.

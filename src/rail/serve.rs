@@ -53,7 +53,7 @@ fn refusal(fault: Fault) -> Refusal {
 /// Serves a `Pull` or a `PutExported`.
 fn pull(
     (peer, cx, underway): (&PeerState, &mut Context, &mut Underway),
-    stages: &mut Stages,
+    (link, stages): (u32, &mut Stages),
     request: Checked<'_>,
 ) -> Served {
     let Checked { head, job, batch, reach } = request;
@@ -73,7 +73,7 @@ fn pull(
     let from = exported.admit(Rights::READ, job.region_offset, reach.source);
     let from = from.filter(|from| from.place != Place::Host || job.repeat.more == 0);
     let sides = (from.ok_or(Refusal::Denied)?, to);
-    let recall = peer.peer_recalls.get().ok_or(Refusal::Unreachable)?.of_stripe(job.stripe);
+    let recall = peer.peer_recalls.get().ok_or(Refusal::Unreachable)?.of_stripe(link, job.stripe);
     let (gpus, under) = ((&mut cx.gpus, underway), (Some(recall), (peer.id, job.grant)));
     // SAFETY: See the top of this module. An imported window stays mapped until a barrier, which
     // waits for launches too, and its exporter's table for longer.
@@ -167,7 +167,7 @@ pub(super) fn copy_in(
         let payload = slots::payload(slot, head, bytes)?;
         return Ok((put(&lane.peer, (&mut cx.gpus, &mut lane.underway), request, payload), bytes));
     }
-    let served = pull((&lane.peer, cx, &mut lane.underway), &mut lane.stages, request);
+    let served = pull((&lane.peer, cx, &mut lane.underway), (lane.id, &mut lane.stages), request);
     let is_queued = head.kind == Kind::PutExported && lane.underway.launch.is_some();
     Ok((served, if is_queued { index.len as u64 } else { bytes }))
 }

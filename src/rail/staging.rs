@@ -38,6 +38,8 @@ const ROOM_NS: u64 = 3_000_000;
 const ASK_NS: u64 = 2_000_000;
 
 pub(super) struct Stages {
+    /// The rail's id.
+    link: u32,
     /// The leases of answers that the peer may still be reading, oldest first.
     exported: VecDeque<Gathered>,
     /// How many of the peer's we have finished with, and not told it of.
@@ -65,9 +67,9 @@ impl Gather<'_> {
 }
 
 impl Stages {
-    pub fn new() -> Self {
+    pub fn new(link: u32) -> Self {
         let exported = VecDeque::with_capacity(MAX_UNANSWERED);
-        Self { exported, owed_frees: 0, waits_until: 0, asks_at: 0 }
+        Self { link, exported, owed_frees: 0, waits_until: 0, asks_at: 0 }
     }
 
     pub fn ask(&mut self, cx: &mut Context, notice: Notice) {
@@ -194,7 +196,7 @@ impl Stages {
         };
         let from = window.admit(Rights::READ, job.region_offset, batch.bytes());
         let end = End::Packed(from.and_then(View::address).ok_or(Fault::PathForbidden)?);
-        let recall = peer.peer_recalls.get().ok_or(Fault::PathForbidden)?.of_link();
+        let recall = peer.peer_recalls.get().ok_or(Fault::PathForbidden)?.of_link(self.link);
         let recall = Some(recall).filter(|_| !Defect::NoRecall.is_on());
         reached("exported payload");
         if let Place::Gpu(gpu) = to.place {

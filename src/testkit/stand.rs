@@ -88,7 +88,7 @@ impl Stand {
         workers.add_peer(&state).unwrap();
         Self {
             peer: Peer::new(Arc::clone(&state), Arc::clone(&workers), Arc::new(Unclosable)),
-            threads: Pollers::new(Arc::clone(&workers)),
+            threads: Pollers::new(Arc::clone(&workers), workers.wakers.len()),
             region_ids: Ids::new(workers.settings.max_regions),
             workers,
             pollers,

@@ -1,11 +1,14 @@
 //! From settings to the NICs that an engine opens and the pollers that serve them.
 
+use std::collections::HashSet;
+
 use super::claim::Claims;
 use super::cores;
 use super::machine::Topology;
 use super::select::NicPort;
 use crate::config::{Drive, Idle, Nic, Selector, Settings, Transport};
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::recall::MAX_LINKS;
 use crate::sys::{cuda, verbs};
 
 /// What an engine opens and starts. Keep it while the pollers run: it holds their cores against
@@ -15,8 +18,9 @@ pub(crate) struct Layout {
     pub nics: Vec<NicChoice>,
     /// Never empty.
     pub pollers: Vec<PollerChoice>,
-    pub shm_poller: usize,
-    pub tcp_poller: usize,
+    /// Never empty, and with none twice.
+    pub shm_pollers: Vec<usize>,
+    pub tcp_pollers: Vec<usize>,
     /// Why `nics` is empty, if it is.
     pub no_nic: Option<String>,
     pub(super) warnings: Vec<String>,
@@ -40,6 +44,8 @@ pub(crate) struct PollerChoice {
     pub idle: Idle,
     /// The thread's name, within Linux's 15 bytes.
     pub name: String,
+    /// Whether it can be a peer's home. Those that cannot come last.
+    pub is_home: bool,
 }
 
 /// Lays an engine out on this machine. Only a `gpu:` selector makes it initialise CUDA.
@@ -74,7 +80,8 @@ struct Wish {
 #[derive(Clone, PartialEq)]
 enum Subject {
     Nic(NicPort),
-    Transport(Transport),
+    /// With which of its pollers this is.
+    Transport(Transport, usize),
     /// A selector that picked nothing. Its core serves if there is no other poller.
     Nothing,
 }
@@ -89,8 +96,8 @@ impl Layout {
         let mut layout = Self {
             nics: Vec::new(),
             pollers: Vec::new(),
-            shm_poller: 0,
-            tcp_poller: 0,
+            shm_pollers: Vec::new(),
+            tcp_pollers: Vec::new(),
             no_nic: None,
             warnings: settings.warnings.clone(),
             claims,
@@ -103,9 +110,19 @@ impl Layout {
                     let (group, named) = (wish.group, wish.named);
                     layout.nics.push(NicChoice { name, port, group, poller, named });
                 }
-                Subject::Transport(Transport::Shm) => layout.shm_poller = poller,
-                Subject::Transport(_) => layout.tcp_poller = poller,
+                Subject::Transport(Transport::Shm, _) => layout.shm_pollers.push(poller),
+                Subject::Transport(..) => layout.tcp_pollers.push(poller),
                 Subject::Nothing => {}
+            }
+        }
+        for (name, own) in [("shm", &mut layout.shm_pollers), ("tcp", &mut layout.tcp_pollers)] {
+            let mut seen = HashSet::new();
+            own.retain(|&poller| seen.insert(poller));
+            own.extend(seen.is_empty().then_some(0));
+            if own.len() > MAX_LINKS {
+                let cause =
+                    format!("{name} has {} cores, and takes at most {MAX_LINKS}", own.len());
+                return Err(conflict(cause).remedy("give its entry fewer"));
             }
         }
         if layout.nics.is_empty() {
@@ -127,6 +144,7 @@ impl Layout {
                 core: if pinned { wish.core.or_else(choose) } else { None },
                 idle: wish.idle.or(settings.idle).unwrap_or(usual),
                 name: format!("spinlane-poll{index}"),
+                is_home: !wish.is_spare(),
             });
         }
         let spinners = self.pollers.iter().filter(|poller| poller.idle != Idle::Sleep).count();
@@ -177,6 +195,7 @@ fn wishes(topology: &Topology, settings: &Settings) -> Result<Vec<Wish>> {
     if wishes.len() > 1 {
         wishes.retain(|wish| wish.subject != Subject::Nothing);
     }
+    wishes.sort_by_key(Wish::is_spare);
     let unplaced = wishes.iter_mut().filter(|wish| wish.core.is_none());
     unplaced.zip(settings.cores.iter().cycle()).for_each(|(wish, &core)| wish.core = Some(core));
     Ok(wishes)
@@ -189,10 +208,10 @@ fn wishes_of(topology: &Topology, settings: &Settings, nic: &Nic) -> Result<Vec<
     for selector in &nic.selectors {
         let mut subjects = match selector {
             Selector::Shm if allows(Transport::Shm) => {
-                vec![(Subject::Transport(Transport::Shm), None)]
+                vec![(Subject::Transport(Transport::Shm, 0), None)]
             }
             Selector::Tcp if allows(Transport::Tcp) => {
-                vec![(Subject::Transport(Transport::Tcp), None)]
+                vec![(Subject::Transport(Transport::Tcp, 0), None)]
             }
             // A NIC that is not going to be used may be down, but a wrong name is still wrong.
             Selector::Device { name, .. } if !allows(Transport::Verbs) => {
@@ -219,6 +238,16 @@ fn wishes_of(topology: &Topology, settings: &Settings, nic: &Nic) -> Result<Vec<
             let (idle, group, node) = (nic.idle, nic.group.clone(), node.or(home));
             wishes.push(Wish { subject, core, idle, group, node, named });
         }
+    }
+    // A NIC has one poller. Shared memory and TCP can use the cores that are left over.
+    let spare = nic.cores.get(wishes.len()..).unwrap_or_default();
+    for wish in wishes.clone() {
+        let Subject::Transport(transport, _) = wish.subject else { continue };
+        wishes.extend((1..).zip(spare).map(|(index, &core)| Wish {
+            subject: Subject::Transport(transport, index),
+            core: Some(core),
+            ..wish.clone()
+        }));
     }
     Ok(wishes)
 }
@@ -248,6 +277,10 @@ fn conflict(cause: String) -> Error {
 }
 
 impl Wish {
+    fn is_spare(&self) -> bool {
+        matches!(self.subject, Subject::Transport(_, 1..))
+    }
+
     fn differs_from(&self, other: &Self) -> bool {
         (self.core, self.idle, &self.group) != (other.core, other.idle, &other.group)
     }
@@ -257,7 +290,7 @@ impl std::fmt::Display for Subject {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Nic(port) => port.fmt(f),
-            Self::Transport(transport) => transport.fmt(f),
+            Self::Transport(transport, _) => transport.fmt(f),
             Self::Nothing => f.write_str("no NIC"),
         }
     }

@@ -60,12 +60,12 @@ impl Layout {
             let nics: Vec<_> =
                 nics.map(|nic| NicPort { name: nic.name.clone(), port: nic.port }).collect();
             let serves = |transport: &Transport| match transport {
-                Transport::Shm => self.shm_poller == index,
-                Transport::Tcp => self.tcp_poller == index,
+                Transport::Shm => self.shm_pollers.contains(&index),
+                Transport::Tcp => self.tcp_pollers.contains(&index),
                 _ => !nics.is_empty(),
             };
             let transports = transports.iter().copied().filter(serves).collect();
-            let PollerChoice { core, idle, name } = poller.clone();
+            let PollerChoice { core, idle, name, .. } = poller.clone();
             PollerPlacement { name, core, idle, nics, transports }
         };
         Placement {

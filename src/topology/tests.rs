@@ -215,7 +215,10 @@ fn entries_say_who_polls_where() {
     assert_eq!(layout.nics[3].group.as_deref(), Some("b"));
 
     let inline = model.layout(builder.drive(Drive::Inline)).unwrap();
-    assert_eq!((inline.pollers.len(), inline.pollers[0].core, inline.tcp_poller), (1, None, 0));
+    assert_eq!(
+        (inline.pollers.len(), inline.pollers[0].core, &*inline.tcp_pollers),
+        (1, None, &[0][..])
+    );
     assert!(inline.nics.len() == 4 && inline.nics.iter().all(|nic| nic.poller == 0));
 
     assert_eq!(model.layout(with([nic("shm").core(1)])).unwrap().nics.len(), 8);
@@ -223,6 +226,25 @@ fn entries_say_who_polls_where() {
     fails(model.layout(twice), ErrorKind::Config, "two entries");
     let torn = with([nic("mlx5_0").core(1).idle(Idle::Spin), nic("shm").core(1).idle(Idle::Sleep)]);
     fails(model.layout(torn), ErrorKind::Config, "share a core");
+}
+
+#[test]
+fn shm_and_tcp_take_the_cores_that_their_entry_has_to_spare() {
+    let model = Model::server();
+    let cores = |builder: Builder| {
+        let layout = model.layout(builder).unwrap();
+        let of =
+            |pollers: &[usize]| Vec::from_iter(pollers.iter().map(|&it| layout.pollers[it].core));
+        [of(&layout.shm_pollers), of(&layout.tcp_pollers)]
+            .map(|it| Vec::from_iter(it.into_iter().flatten()))
+    };
+    assert_eq!(cores(with([nic("tcp").cores([4, 5, 6, 4])])), [vec![4], vec![4, 5, 6]]);
+    assert_eq!(cores(with([nic("shm,tcp").cores([4, 5])])), [[4], [5]]);
+    assert_eq!(cores(with([nic("shm,tcp").cores([4, 5, 6])])), [[4, 6], [5, 6]]);
+    assert_eq!(cores(with([nic("mlx5_0,shm").cores([4, 5, 6])])), [vec![5, 6], vec![4]]);
+    let inline = model.layout(with([nic("tcp").cores([4, 5])]).drive(Drive::Inline)).unwrap();
+    assert_eq!(inline.tcp_pollers, [0]);
+    fails(model.layout(with([nic("tcp").cores(0..17)])), ErrorKind::Config, "at most 16");
 }
 
 #[test]

@@ -105,8 +105,11 @@ pub(crate) enum Purpose {
 /// A later socket of a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Attachment {
-    MessageLane,
-    BulkLane,
+    /// One of so many TCP sockets: the two lanes of each link in turn.
+    Lane {
+        index: u8,
+        count: u8,
+    },
     Unix,
 }
 

@@ -66,7 +66,7 @@ impl Workers {
         may_sleep: &[bool],
     ) -> Result<(Arc<Self>, Vec<Worker>)> {
         let peers = settings.max_peers;
-        let tasks = peers + (peers * MAX_RAILS).min(1 << 14) * usize::from(nics > 0);
+        let tasks = peers + (peers * MAX_RAILS).min(1 << 14);
         let worker_bytes = PEER_ENTRY_BYTES * peers + TASK_ENTRY_BYTES * tasks;
         let bytes = may_sleep.len() * worker_bytes
             + size_of::<u64>() * settings.signals
@@ -207,9 +207,11 @@ impl Workers {
         self.send(peer.home, Command::ForgetPeer(peer.id));
     }
 
-    /// Returns `garbage` once no copy uses an `imported` window that was closed before this call.
-    pub fn barrier(&self, peer: &PeerState, garbage: Garbage) {
-        self.send(peer.home, Command::Barrier(garbage));
+    /// Drops `garbage`, on the control thread, once no copy uses an `imported` window that was closed
+    /// before this call. Any worker may have a rail of the peer.
+    pub fn barrier(&self, garbage: Garbage) {
+        let shares = std::iter::repeat_n(Arc::new(Mutex::new(garbage)), self.commands.len());
+        shares.enumerate().for_each(|(it, share)| self.send(it, Command::Barrier(Box::new(share))));
     }
 
     /// Gives a worker its copier for a GPU, once, before any memory of that GPU is handed out.

@@ -25,6 +25,8 @@ const TENDING_PASSES: usize = 64;
 /// An engine's workers, and whatever steps them.
 pub(crate) struct Pollers {
     pub workers: Arc<Workers>,
+    /// So many of the first workers can be a peer's home, and so have its messages.
+    pub homes: usize,
     /// Of an inline engine: its worker, until that stops. The port is the owner.
     inline: OnceLock<Arc<Biased<Option<Poller>>>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -39,9 +41,10 @@ pub(crate) struct Pollers {
 
 impl Pollers {
     /// For an engine whose workers nothing steps yet.
-    pub fn new(workers: Arc<Workers>) -> Arc<Self> {
+    pub fn new(workers: Arc<Workers>, homes: usize) -> Arc<Self> {
         Arc::new(Self {
             workers,
+            homes,
             inline: OnceLock::new(),
             threads: Mutex::new(Vec::new()),
             cause: OnceLock::new(),
@@ -56,7 +59,7 @@ impl Pollers {
         let is_inline = settings.drive == Drive::Inline;
         let may_sleep: Vec<_> = choices.iter().map(|choice| choice.idle == Idle::Sleep).collect();
         let (workers, made) = Workers::new(settings, nics, &may_sleep)?;
-        let pollers = Self::new(workers);
+        let pollers = Self::new(workers, choices.iter().filter(|it| it.is_home).count());
         let mut started = Ok(());
         for (worker, choice) in made.into_iter().zip(choices) {
             let poller = Poller::new(worker, choice.idle, pollers.workers.settings.spin);

@@ -2,27 +2,15 @@
 
 use std::time::Duration;
 
-use spinlane::config::parse_cores;
 use spinlane::{
     Drive, Engine, Fault, Idle, Message, Nic, Read, Receive, Rejection, Rights, Signal, Transport,
     Write,
 };
 
 use crate::suite::next_message;
-use crate::support::{Memory, PATIENCE, Setup, Side, TestPort, both, pair, verify};
-
-/// The cores that the thread with this folder of /proc may run on, unless it has gone.
-fn affinity(thread: &std::path::Path) -> Option<Vec<usize>> {
-    let status = std::fs::read_to_string(thread.join("status")).ok()?;
-    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
-    Some(parse_cores(list.unwrap().trim()).unwrap())
-}
-
-/// The last allowed core and the first, which are one on a machine that has no more.
-fn two_cores() -> [usize; 2] {
-    let allowed = affinity("/proc/self".as_ref()).unwrap();
-    [allowed[allowed.len() - 1], allowed[0]]
-}
+use crate::support::{
+    Memory, PATIENCE, Setup, Side, TestPort, affinity, both, pair, two_cores, verify,
+};
 
 /// Shared memory and TCP, each with its own poller.
 fn pinned_apart() -> Setup {
@@ -79,6 +67,35 @@ fn a_nics_poller_is_pinned_on_verbs() {
     let setup = Setup::new(Transport::Verbs, Drive::Thread).set("core", &core.to_string());
     let look = |_: &mut Side| assert_eq!(pollers(), [("spinlane-poll0".to_owned(), vec![core])]);
     pair(&setup.set("idle", "sleep"), |_| {}, look);
+}
+
+/// The first side has two pollers. The second has one, on a thread or inline.
+#[test]
+fn a_peer_has_a_link_for_each_poller_of_the_side_with_more() {
+    const LEN: usize = 24 << 20;
+    let links = 1 + usize::from(two_cores()[0] != two_cores()[1]);
+    for setup in Setup::on_host() {
+        let entry = Nic::select(&setup.transport.to_string()).unwrap();
+        let entry = entry.cores(two_cores()).idle(Idle::Sleep);
+        let is_inline = setup.drive == Drive::Inline;
+        let setup = setup.tweak(move |builder, side| match side {
+            0 => builder.nic(entry.clone()).drive(Drive::Thread),
+            _ => builder,
+        });
+        both(&setup, |side| {
+            let (source, target) = (side.filled(LEN, side.seed(0)), side.region(LEN));
+            let _grant = side.lend(&target, Rights::READ | Rights::WRITE);
+            let (remote, back) = (side.borrow(), side.region(LEN));
+            side.port.run(Write::new(&source, &remote));
+            side.port.run(Read::new(&remote, &back));
+            side.barrier();
+            verify(&target, side.their_seed(0));
+            verify(&back, side.seed(0));
+            let metrics = side.engine.metrics();
+            assert_eq!(metrics.peers[0].links, links as u64, "inline: {is_inline}");
+            side.barrier();
+        });
+    }
 }
 
 /// The child has a second engine, which reaches the parent over TCP.

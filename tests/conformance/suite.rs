@@ -100,7 +100,11 @@ pub fn on_host(transport: Transport, any: &[Case], engine: &[Case], apart: &[Cas
     };
     let apart = if transport == Transport::Local { &[] } else { apart };
     let mut rounds = Vec::new();
-    for setup in Setup::drives(transport) {
+    let mut setups = Setup::drives(transport);
+    if matches!(transport, Transport::Shm | Transport::Tcp) {
+        setups.push(Setup::two_pollers(transport));
+    }
+    for setup in setups {
         for &[first, second] in pairings {
             rounds.extend(any.iter().map(|&case| (setup.clone().memory(first, second), case)));
         }
@@ -131,6 +135,12 @@ pub fn on_gpu(transport: Transport, drives: &[Drive], cases: &[Case]) {
     for &drive in drives {
         for &[first, second] in &pairings {
             let setup = Setup::new(transport, drive).memory(first, second);
+            rounds.extend(cases.iter().map(|&case| (setup.clone(), case)));
+        }
+    }
+    if drives == [Drive::Thread] {
+        for &[first, second] in &pairings[..2] {
+            let setup = Setup::two_pollers(transport).memory(first, second);
             rounds.extend(cases.iter().map(|&case| (setup.clone(), case)));
         }
     }

@@ -29,7 +29,7 @@ use serde::{Deserialize, Serialize};
 pub use setup::{Memory, Setup, nics};
 pub use side::{Side, TestPort};
 use spinlane::Transport;
-pub use threads::are_cold_threads_at_rest;
+pub use threads::{affinity, are_cold_threads_at_rest, two_cores};
 
 /// How long anything that must happen may take, on a loaded machine or in an emulated one.
 pub const PATIENCE: Duration = Duration::from_secs(40);

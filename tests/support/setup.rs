@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 #[cfg(feature = "testkit")]
 use spinlane::testkit::{self, Allocator};
-use spinlane::{Builder, Drive, Engine, Nic, Place, Pool, Region, Transport};
+use spinlane::{Builder, Drive, Engine, Idle, Nic, Place, Pool, Region, Transport};
 
 use super::PATIENCE;
+use super::threads::two_cores;
 
 /// Where a side's memory comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,6 +117,14 @@ impl Setup {
     /// Shared memory and TCP, in both drives.
     pub fn on_host() -> Vec<Self> {
         [Transport::Shm, Transport::Tcp].into_iter().flat_map(Self::drives).collect()
+    }
+
+    /// Shared memory or TCP with two pollers that sleep, and so two links, unless there is one core.
+    pub fn two_pollers(transport: Transport) -> Self {
+        Self::new(transport, Drive::Thread).tweak(move |builder, _| {
+            let entry = Nic::select(&transport.to_string()).unwrap();
+            builder.nic(entry.cores(two_cores()).idle(Idle::Sleep))
+        })
     }
 
     /// Verbs in both drives.

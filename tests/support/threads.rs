@@ -17,3 +17,16 @@ pub fn are_cold_threads_at_rest() -> bool {
         }
     })
 }
+
+/// The cores that the thread with this folder of /proc may run on, unless it has gone.
+pub fn affinity(thread: &std::path::Path) -> Option<Vec<usize>> {
+    let status = std::fs::read_to_string(thread.join("status")).ok()?;
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    Some(spinlane::config::parse_cores(list.unwrap().trim()).unwrap())
+}
+
+/// The last allowed core and the first, which are one on a machine that has no more.
+pub fn two_cores() -> [usize; 2] {
+    let allowed = affinity("/proc/self".as_ref()).unwrap();
+    [allowed[allowed.len() - 1], allowed[0]]
+}

@@ -10,6 +10,7 @@ use crate::control::handle::ControlHandle;
 use crate::control::message::Profile;
 use crate::control::rails::RailManager;
 use crate::control::socket::Socket;
+use crate::memory::recall::MAX_LINKS;
 use crate::sys::os::fork::CloseOnFork;
 use crate::transport::Link;
 use crate::transport::tcp::LaneWatch;
@@ -29,25 +30,24 @@ pub(in crate::control) trait Setup: Send {
 /// A half that works.
 #[derive(Default)]
 pub(in crate::control) struct Links {
-    /// The worker that owns the peer's operations, unless `rails` chooses it.
-    pub home: usize,
-    pub only: Option<Box<dyn Link>>,
-    /// The transport whose links take over from `only` once they work.
+    /// The links that last as long as the peer, each with its worker. The first is the primary,
+    /// and its worker is the peer's home. There are none with `rails`.
+    pub fixed: Vec<(usize, Box<dyn Link>)>,
+    /// The transport whose links take over from the one of `fixed` once they work.
     pub stands_in_for: Option<Transport>,
     pub rails: Option<Box<RailManager>>,
     pub lanes: Option<LaneWatch>,
 }
 
-/// The workers of the peers that use no NIC.
-#[derive(Clone, Copy)]
+/// The workers of the peers that use no NIC: one or more for each transport.
 pub(crate) struct Homes {
-    pub shm: usize,
-    pub tcp: usize,
+    pub shm: Vec<usize>,
+    pub tcp: Vec<usize>,
 }
 
 pub(in crate::control) struct SetupContext<'a> {
     pub control: &'a Arc<ControlHandle>,
-    pub homes: Homes,
+    pub homes: &'a Homes,
     pub conn: u64,
     pub own: &'a Profile,
     pub peer: &'a Profile,
@@ -65,16 +65,20 @@ pub(in crate::control) struct SetupContext<'a> {
 #[derive(Default)]
 pub(in crate::control) struct Attached {
     pub unix: Option<Channel>,
-    pub lanes: [Option<CloseOnFork<TcpStream>>; 2],
+    pub lanes: Vec<Option<CloseOnFork<TcpStream>>>,
 }
 
 impl Attached {
     /// Keeps the first of each kind.
     pub fn add(&mut self, attachment: Attachment, socket: Socket, keys: &Keys) {
-        let [message, bulk] = &mut self.lanes;
         match (attachment, socket) {
-            (Attachment::MessageLane, Socket::Tcp(stream)) => _ = message.get_or_insert(stream),
-            (Attachment::BulkLane, Socket::Tcp(stream)) => _ = bulk.get_or_insert(stream),
+            (Attachment::Lane { index, count }, Socket::Tcp(stream)) => {
+                if self.lanes.is_empty() {
+                    let links = usize::from(count / 2).clamp(1, MAX_LINKS);
+                    self.lanes.resize_with(2 * links, || None);
+                }
+                self.lanes.get_mut(usize::from(index)).map(|lane| lane.get_or_insert(stream));
+            }
             (Attachment::Unix, socket @ Socket::Unix(_)) => {
                 self.unix.get_or_insert_with(|| Channel::new(socket, keys));
             }

@@ -1,4 +1,5 @@
-//! Shared memory: a Unix socket, over which each side sends the descriptors of its half.
+//! Shared memory: a Unix socket, over which each side sends the descriptors of its half of each
+//! link. There is a link for every poller of the side that has more.
 
 use std::io;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use crate::control::channel::NO_ROOM_FOR_FDS;
 use crate::control::message::Message;
 use crate::control::socket::Socket;
 use crate::error::{Error, Fault};
+use crate::transport::Link;
 use crate::transport::shm::Offer;
 use crate::wire::handshake::Attachment;
 
@@ -16,6 +18,7 @@ use crate::wire::handshake::Attachment;
 pub(super) struct ShmSetup {
     has_begun: bool,
     offer: Option<Offer>,
+    links: Vec<(usize, Box<dyn Link>)>,
 }
 
 impl Setup for ShmSetup {
@@ -50,7 +53,11 @@ impl Setup for ShmSetup {
             Ok(Some(Message::Segment)) => {
                 let fds = unix.take_fds().map_err(broken)?.ok_or(NO_ROOM_FOR_FDS)?;
                 let link = Box::new(offer.connect(fds).map_err(|error| error.to_string())?);
-                Ok(Some(Links { home: cx.homes.shm, only: Some(link), ..Links::default() }))
+                self.links.push((cx.homes.shm[self.links.len() % cx.homes.shm.len()], link));
+                if self.links.len() < cx.own.shm_pollers.max(cx.peer.shm_pollers) {
+                    return self.advance(cx);
+                }
+                Ok(Some(Links { fixed: std::mem::take(&mut self.links), ..Links::default() }))
             }
             Ok(Some(_)) => Err(broken(Fault::Protocol)),
             Err(fault) => Err(broken(fault)),

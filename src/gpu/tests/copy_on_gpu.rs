@@ -398,12 +398,12 @@ fn a_copy_that_a_recall_meets_stores_nothing_newer_on_gpu() {
         let (old, copied) = (vec![1; LEN], batch.bytes() as usize);
         cuda::write(0, from, &old).unwrap();
         cuda::write(0, to, &vec![0; LEN]).unwrap();
-        let source = Side::Exported(from, peer.of_stripe(number as u64));
+        let source = Side::Exported(from, peer.of_stripe(1, number as u64));
         let start = |copier: &mut dyn Copier| launch(copier, batch, source, Side::Placed(to));
         let first = start(copier);
         finish(copier, first).unwrap();
         let last = (0..30).map(|_| start(copier)).max().unwrap();
-        own.recall_stripe(number as u64);
+        own.recall_stripe(1, number as u64);
         cuda::write(0, from, &[2; 1 << 16]).unwrap();
         let last = last.max(start(copier));
         finish(copier, last).unwrap();

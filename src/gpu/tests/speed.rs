@@ -76,7 +76,7 @@ fn kernel_speeds_on_gpu() {
         (
             "from an exporter",
             (from, to),
-            Side::Exported(from, recalls.of_stripe(0)),
+            Side::Exported(from, recalls.of_stripe(1, 0)),
             Side::Placed(to),
         ),
         ("device to device", (from, to), Side::Placed(from), Side::Placed(to)),

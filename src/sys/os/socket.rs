@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
@@ -51,6 +52,18 @@ pub(crate) fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> io::Result<usize> 
         0 => Ok(count as usize),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// The least that the kernel has seen on a TCP socket, or zero if it has none to tell.
+pub(crate) fn shortest_round_trip(socket: BorrowedFd<'_>) -> Duration {
+    // SAFETY: The structure holds only integers.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: The call writes at most `len` bytes, and none if it fails.
+    unsafe {
+        libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
+    };
+    Duration::from_micros(if info.tcpi_min_rtt == u32::MAX { 0 } else { info.tcpi_min_rtt.into() })
 }
 
 /// Whether bytes have arrived that nobody has read yet.

@@ -94,12 +94,16 @@ impl World {
     }
 
     pub(super) fn join_by_shm(&mut self) {
-        let offers = [0, 1].map(|_| Offer::new().unwrap());
-        let fds = [1, 0].map(|side| offers[side].fds().map(|fd| fd.try_clone_to_owned().unwrap()));
-        for ((offer, fds), side) in offers.into_iter().zip(fds).zip(&self.sides) {
-            let link = Box::new(offer.connect(fds).unwrap());
-            let spec = RailSpec { id: 1, link, nics: None, worker: None };
-            side.stand.workers.add_rail(&side.stand.state, spec).unwrap();
+        for id in 1..=self.scenario.links_per_nic as u32 {
+            let offers = [0, 1].map(|_| Offer::new().unwrap());
+            let fds =
+                [1, 0].map(|side| offers[side].fds().map(|fd| fd.try_clone_to_owned().unwrap()));
+            for ((offer, fds), side) in offers.into_iter().zip(fds).zip(&self.sides) {
+                let link = Box::new(offer.connect(fds).unwrap());
+                let worker = (id > 1).then_some(id as usize % side.stand.workers.wakers.len());
+                let spec = RailSpec { id, link, nics: None, worker };
+                side.stand.workers.add_rail(&side.stand.state, spec).unwrap();
+            }
         }
         (0..2).for_each(|side| self.sides[side].stand.import_from(&self.sides[1 - side].stand));
         // A run is too short to get far with staging that it has yet to ask for and export.

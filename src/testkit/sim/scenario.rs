@@ -15,6 +15,7 @@ pub(super) struct Scenario {
     pub transport: Transport,
     /// Of each side. NIC `i` is joined to the peer's NIC `i`.
     pub nics: usize,
+    /// Or of shared memory.
     pub links_per_nic: usize,
     /// Whether those links keep no order, and cannot write.
     pub is_unordered: bool,
@@ -59,7 +60,7 @@ impl Scenario {
             transport: if is_shm { Transport::Shm } else { Transport::Verbs },
             nics,
             is_unordered: !is_shm && one_in(apart, 5),
-            links_per_nic: pick(random, &[1, 1, 1, 2]),
+            links_per_nic: pick(random, if is_shm { &[1, 1, 2, 3] } else { &[1, 1, 1, 2] }),
             pollers: [0, 1].map(|_| random.usize(1..=nics.max(2))),
             idle: pick(random, &[Idle::Spin, Idle::Yield, Idle::Sleep]),
             gpu_polls,

@@ -3,7 +3,6 @@
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
@@ -49,13 +48,10 @@ pub(crate) struct TcpLink {
 
 impl TcpLink {
     /// Takes the sockets of the message lane and the bulk lane, connected and authenticated.
-    /// A lane that delivers nothing for `timeout` counts as dead.
-    pub fn new(
-        sockets: [CloseOnFork<TcpStream>; 2],
-        timeout: Duration,
-    ) -> Result<(Self, LaneWatch)> {
+    pub fn new(sockets: [CloseOnFork<TcpStream>; 2], watch: &mut LaneWatch) -> Result<Self> {
         let [message, bulk] = sockets.map(|socket| {
-            Stream::new(socket, timeout).map_err(|error| Error::os("set up a link's socket", error))
+            Stream::new(socket, watch.timeout)
+                .map_err(|error| Error::os("set up a link's socket", error))
         });
         let sockets = Arc::new([message?, bulk?]);
         let link = Self {
@@ -74,7 +70,8 @@ impl TcpLink {
             bulk_used_ns: 0,
             bulk_read_ns: 0,
         };
-        Ok((link, LaneWatch::new(sockets, timeout)))
+        watch.add(sockets);
+        Ok(link)
     }
 
     /// For a fault that is found in what a slot holds.

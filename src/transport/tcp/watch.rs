@@ -66,27 +66,35 @@ impl AsFd for Stream {
     }
 }
 
+/// Watches the lanes of all of one peer's links.
 pub(crate) struct LaneWatch {
-    streams: Arc<[Stream; 2]>,
-    timeout: Duration,
+    links: Vec<Arc<[Stream; 2]>>,
+    pub(super) timeout: Duration,
     /// By lane: how much had been read when bytes were first missed, and when that was.
-    missing: [Option<(u64, Instant)>; 2],
+    missing: Vec<Option<(u64, Instant)>>,
 }
 
 impl LaneWatch {
-    pub(super) fn new(streams: Arc<[Stream; 2]>, timeout: Duration) -> Self {
-        Self { streams, timeout, missing: [None; 2] }
+    /// A lane that delivers nothing for `timeout` counts as dead.
+    pub fn new(timeout: Duration) -> Self {
+        Self { links: Vec::new(), timeout, missing: Vec::new() }
+    }
+
+    pub(super) fn add(&mut self, streams: Arc<[Stream; 2]>) {
+        self.links.push(streams);
+        self.missing.extend([None; 2]);
     }
 
     /// For the peer's watch.
-    pub fn written(&self) -> [u64; 2] {
-        self.streams.each_ref().map(|stream| stream.written.load(Ordering::Relaxed))
+    pub fn written(&self) -> Vec<u64> {
+        let streams = self.links.iter().flat_map(|link| link.iter());
+        streams.map(|stream| stream.written.load(Ordering::Relaxed)).collect()
     }
 
     /// Takes what the peer has written, and says whether a lane is dead.
-    pub fn finds_dead(&mut self, written: [u64; 2], now: Instant) -> bool {
-        for ((stream, missing), written) in self.streams.iter().zip(&mut self.missing).zip(written)
-        {
+    pub fn finds_dead(&mut self, written: &[u64], now: Instant) -> bool {
+        let streams = self.links.iter().flat_map(|link| link.iter());
+        for ((stream, missing), &written) in streams.zip(&mut self.missing).zip(written) {
             let is_waiting = socket::has_unread(stream.as_fd());
             let read = stream.read.load(Ordering::Relaxed);
             *missing = (read < written && !is_waiting)

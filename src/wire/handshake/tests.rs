@@ -103,7 +103,7 @@ fn a_changed_frame_fails_the_proof() {
 #[test]
 fn a_later_socket_proves_its_sessions_key() {
     let attach = |key, session| {
-        let purpose = Purpose::Attach(session, Attachment::BulkLane);
+        let purpose = Purpose::Attach(session, Attachment::Lane { index: 1, count: 2 });
         shake((key, purpose, ""), &gate(Trust::Anyone), |_| {}).err()
     };
     let refused = |refusal| Some(Failure::Refused(refusal));

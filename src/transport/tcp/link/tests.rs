@@ -1,5 +1,6 @@
 use std::io::{Read, Write};
 use std::net::TcpListener;
+use std::time::Duration;
 
 use super::*;
 use crate::transport::contract::{LANES, link_tests, receive, receive_or_fail, send, until};
@@ -7,7 +8,8 @@ use crate::transport::contract::{LANES, link_tests, receive, receive_or_fail, se
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 fn over(sockets: [TcpStream; 2]) -> (TcpLink, LaneWatch) {
-    TcpLink::new(sockets.map(CloseOnFork::new), TIMEOUT).unwrap()
+    let mut watch = LaneWatch::new(TIMEOUT);
+    (TcpLink::new(sockets.map(CloseOnFork::new), &mut watch).unwrap(), watch)
 }
 
 /// A link, and the bare sockets at its other end.
@@ -111,15 +113,17 @@ fn a_lane_is_dead_only_while_missing_bytes_neither_come_nor_wait() {
         let (mut far, mut watch) = over(sockets);
         assert!(socket2::SockRef::from(&far.sockets[lane as usize]).keepalive().unwrap());
         let mut now = std::time::Instant::now();
-        let mut is_dead_later = |written| {
+        let mut is_dead_later = |written: [u64; 2]| {
             now += 2 * TIMEOUT;
-            watch.finds_dead(written, now)
+            watch.finds_dead(&written, now)
         };
         assert!(!is_dead_later([0; 2]) && !is_dead_later([0; 2]));
 
         assert!(send(&mut near, lane, b"waiting") && near.flush().is_ok());
         until(|| near.is_flushed().then_some(()));
-        let written = LaneWatch::new(near.sockets.clone(), TIMEOUT).written();
+        let mut near_watch = LaneWatch::new(TIMEOUT);
+        near_watch.add(near.sockets.clone());
+        let written: [u64; 2] = near_watch.written().try_into().unwrap();
         assert!(!is_dead_later(written) && !is_dead_later(written));
         receive_or_fail(&mut far, lane).unwrap();
         assert!(!is_dead_later(written) && !is_dead_later(written));
