@@ -35,6 +35,8 @@ fn every_run(transport: &str, drive: &str, more: &str) {
         let report = verified(&format!("{command} --transport {transport} --drive {drive} {more}"));
         assert_eq!([&report["transport"], &report["drive"]], [transport, drive], "{report}");
         assert!(report["path"].is_string(), "{report}");
+        let posting = if more.contains("verbs.direct=true") { "direct" } else { "verbs" };
+        assert_eq!(report["posting"].as_str(), (transport == "verbs").then_some(posting));
         for figure in figures {
             assert!(report[figure].as_f64().is_some_and(|it| it > 0.0), "{figure} in {report}");
         }
@@ -473,6 +475,41 @@ mod on_verbs {
         let options = rail();
         every_run("verbs", "thread", &options);
         every_run("verbs", "inline", &options);
+    }
+
+    #[test]
+    #[ignore = "needs an mlx5 device"]
+    fn every_run_works_with_direct_posting_on_mlx5() {
+        let _turn = turn();
+        every_run("verbs", "inline", &format!("{} --set verbs.direct=true", rail()));
+        for (setting, posting) in [("", "verbs"), ("--set verbs.direct=on", "direct")] {
+            assert_eq!(
+                run(&mut spinlane(&format!("info --json {setting}"))).json()["posting"],
+                posting
+            );
+        }
+    }
+
+    #[test]
+    #[ignore = "needs the emulated NIC"]
+    fn an_emulated_nic_that_fails_its_self_test_is_an_error() {
+        let _turn = turn();
+        let order = |words: &str| {
+            assert!(Command::new("test-link").args(words.split(' ')).status().unwrap().success());
+        };
+        let demo = || spinlane("demo --set verbs.direct=true --set verbs.ack_timeout=10");
+        order("3 mtu 256");
+        let ended = run(&mut demo());
+        order("3 heal");
+        ended.fails(1, "cannot post directly on mlx5_3: its self-test failed");
+        run(demo().env("MLX5_QP_SIGNATURE", "1")).fails(1, "MLX5_QP_SIGNATURE");
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE guest"]
+    fn direct_posting_is_an_error_in_guest() {
+        let _turn = turn();
+        run(&mut spinlane("demo --set verbs.direct=true")).fails(1, "it is no mlx5 device");
     }
 
     #[test]

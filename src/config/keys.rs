@@ -147,6 +147,7 @@ pub(super) static KEYS: &[Key] = &[
     field!("verbs.relaxed_ordering", verbs.relaxed_ordering, text::flag, ToString::to_string),
     count!("verbs.qps", verbs.qps, 1..=8),
     size!("verbs.pack_below_bytes", verbs.pack_below_bytes, 0..=1 << 20),
+    field!("verbs.direct", verbs.direct, text::flag, ToString::to_string),
 ];
 
 /// Other spellings that people expect, and the keys that they mean.

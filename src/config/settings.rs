@@ -142,6 +142,8 @@ pub(crate) struct VerbsSettings {
     pub qps: usize,
     /// Host pieces shorter than this are packed, and get no work request each.
     pub pack_below_bytes: usize,
+    /// WQEs, doorbells and CQEs are our own work, and not libmlx5's.
+    pub direct: bool,
 }
 
 impl Default for VerbsSettings {
@@ -164,6 +166,7 @@ impl Default for VerbsSettings {
             relaxed_ordering: true,
             qps: 1,
             pack_below_bytes: 1024,
+            direct: false,
         }
     }
 }

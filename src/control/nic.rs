@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sync::lock;
 use crate::sys::verbs::provider::Device;
 use crate::topology::{NicChoice, allowed_cores};
-use crate::transport::rc::{Endpoint, EndpointAddress, VerbsLink, VerbsNic};
+use crate::transport::rc::{Endpoint, EndpointAddress, VerbsLink, VerbsNic, self_test};
 
 /// How many links of one NIC are built at a time. An unreachable peer takes a worker for seconds.
 const BUILDERS: usize = 16;
@@ -62,6 +62,7 @@ impl OpenNic {
         }
         let verbs = current.verbs.clone();
         drop(current);
+        self_test(&verbs)?;
         Endpoint::new(&verbs)
     }
 
@@ -93,6 +94,7 @@ fn open_port(
 ) -> Result<Arc<VerbsNic>> {
     let verbs = VerbsNic::on(open(&choice.name)?, choice.port, &settings.verbs)?;
     verbs.stop_links_in_background(cores.to_vec())?;
+    self_test(&verbs)?;
     Ok(verbs)
 }
 

@@ -49,13 +49,14 @@ impl Engine {
     }
 }
 
-/// Also says why there is none, if so. A NIC that a selector merely picked may be left out.
+/// Also says why there is none, if so. A NIC that a selector merely picked may be left out,
+/// unless direct posting was asked for.
 fn open_nics(settings: &Settings, layout: &Layout, open: Opener) -> Result<(Vec<OpenNic>, String)> {
     let (mut nics, mut failure) = (Vec::new(), None);
     for choice in &layout.nics {
         match OpenNic::new(open.clone(), choice.clone(), settings) {
             Ok(nic) => nics.push(nic),
-            Err(error) if choice.named => return Err(error),
+            Err(error) if choice.named || settings.verbs.direct => return Err(error),
             Err(error) => {
                 tracing::warn!(%error, "leaving a NIC out");
                 failure = Some(error);

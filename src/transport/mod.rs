@@ -63,19 +63,7 @@ pub(crate) trait Link: Send {
     /// Publishes one word and a payload as a slot of the message lane and flushes, if there is room.
     /// Together they are shorter than [`MIN_SLOT_BYTES`].
     fn send_now(&mut self, head: u64, payload: &[u8]) -> bool {
-        let Some(slot) = self.vacant(Lane::Message) else { return false };
-        let words = payload.len().div_ceil(8);
-        let (to, len) = (slot.ptr.cast::<u64>(), 8 + 8 * words);
-        assert!(len <= slot.len);
-        // SAFETY: The vacant slot is aligned, long enough, and ours to write.
-        unsafe {
-            to.add(words).write(0);
-            write_headed(head, Span::of(payload), slot.ptr);
-        }
-        self.publish(Lane::Message, len);
-        // A failure is kept for the next pass.
-        self.flush().ok();
-        true
+        send_in_slot(self, head, payload)
     }
 
     /// Whether `publish_with` avoids a copy for spans of this length.
@@ -158,6 +146,24 @@ pub(crate) trait Link: Send {
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
         None
     }
+}
+
+/// [`Link::send_now`] by way of the vacant slot.
+#[inline]
+fn send_in_slot(link: &mut (impl Link + ?Sized), head: u64, payload: &[u8]) -> bool {
+    let Some(slot) = link.vacant(Lane::Message) else { return false };
+    let words = payload.len().div_ceil(8);
+    let (to, len) = (slot.ptr.cast::<u64>(), 8 + 8 * words);
+    assert!(len <= slot.len);
+    // SAFETY: The vacant slot is aligned, long enough, and ours to write.
+    unsafe {
+        to.add(words).write(0);
+        write_headed(head, Span::of(payload), slot.ptr);
+    }
+    link.publish(Lane::Message, len);
+    // A failure is kept for the next pass.
+    link.flush().ok();
+    true
 }
 
 /// Reads and writes that the NIC does with no help from the peer.

@@ -88,6 +88,11 @@ pub fn nics() -> [String; 2] {
     [(); 2].map(|()| names.next().unwrap().trim().to_owned())
 }
 
+/// `SPINLANE_TEST_DIRECT=1` runs every test of verbs with direct posting.
+fn is_direct() -> bool {
+    std::env::var_os("SPINLANE_TEST_DIRECT").is_some_and(|value| value == "1")
+}
+
 type Tweak = Rc<dyn Fn(Builder, usize) -> Builder>;
 
 /// How the two engines of a test are built. Arrays hold the first side, then the second.
@@ -175,6 +180,7 @@ impl Setup {
             Transport::Local => builder.transport(Transport::Shm),
             Transport::Verbs => {
                 let selector = &self.nics.clone().unwrap_or_else(nics)[side];
+                let builder = builder.set("verbs.direct", &is_direct().to_string()).unwrap();
                 builder.transport(Transport::Verbs).nic(Nic::select(selector).unwrap())
             }
             transport => builder.transport(transport),

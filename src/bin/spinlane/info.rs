@@ -21,7 +21,7 @@ pub fn run(options: &Options) -> Outcome<()> {
     let (configuration, placement) = (setup.configuration()?, setup.builder()?.placement()?);
     let selections = selections(&setup, &topology)?;
     if !options.json {
-        let text = describe(&topology, &selections, &placement, &configuration);
+        let text = describe(&topology, &selections, &placement, &configuration, setup.posting()?);
         return print(text.map_err(Failure::new)?.trim_end());
     }
     let distances = topology.gpus.iter().flat_map(|gpu| {
@@ -40,6 +40,7 @@ pub fn run(options: &Options) -> Outcome<()> {
         .with("distances", Vec::from_iter(distances))
         .with("selections", std::collections::BTreeMap::from_iter(selections))
         .with("placement", placement)
+        .with("posting", setup.posting()?)
         .with("configuration", configuration)
         .print(true)
 }
@@ -64,10 +65,11 @@ fn describe(
     selections: &Selections,
     placement: &Placement,
     configuration: &Configuration,
+    posting: &str,
 ) -> Result<String, fmt::Error> {
     let mut text = format!("spinlane {}\n", env!("CARGO_PKG_VERSION"));
     if !topology.nics.is_empty() {
-        writeln!(text, "\nNICs")?;
+        writeln!(text, "\nNICs\n  posting: {posting}")?;
     }
     topology.nics.iter().try_for_each(|nic| describe_nic(&mut text, nic))?;
     if !topology.gpus.is_empty() {

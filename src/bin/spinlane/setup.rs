@@ -118,6 +118,11 @@ impl Setup {
         Ok(self.values("drive")?.concat().parse()?)
     }
 
+    /// Who writes the NICs' work requests.
+    pub fn posting(&self) -> Outcome<&'static str> {
+        Ok(if self.values("verbs.direct")? == ["true"] { "direct" } else { "verbs" })
+    }
+
     pub fn named_cores(&self) -> Outcome<Vec<usize>> {
         let lists = [self.values("nic.core")?, self.values("core")?].concat();
         Ok(lists.iter().filter_map(|list| parse_cores(list).ok()).flatten().collect())

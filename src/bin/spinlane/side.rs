@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use spinlane::topology::pin_current_thread;
 use spinlane::{
     Completion, Descriptor, Drive, Engine, ErrorKind, Message, Operation, Path, Peer, Place, Pool,
-    Port, Receive, Region, Remote, Revoke, Rights, Token,
+    Port, Receive, Region, Remote, Revoke, Rights, Token, Transport,
 };
 
 use crate::cache::Memory;
@@ -40,6 +40,7 @@ pub struct Side {
     pub is_near: bool,
     /// Whether this side has found no wrong byte.
     is_intact: bool,
+    posting: &'static str,
     notes: Pool,
     caller_core: usize,
     patience: Duration,
@@ -80,6 +81,7 @@ impl Side {
             drive,
             is_near: false,
             is_intact: true,
+            posting: setup.posting()?,
             caller_core,
             patience: PATIENCE,
         })
@@ -183,6 +185,7 @@ impl Side {
             .with("command", command)
             .with("transport", self.peer.transport())
             .with("path", path.map_or("message", Path::name))
+            .with("posting", (self.peer.transport() == Transport::Verbs).then_some(self.posting))
             .with("drive", self.drive)
             .with("memory", self.memories[0].to_string())
             .with("peer_memory", self.memories[1].to_string())

@@ -11,6 +11,7 @@ pub(crate) mod fake;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod ibv;
 mod info;
+pub(crate) mod mlx5;
 pub(crate) mod provider;
 pub(crate) mod work;
 

@@ -8,6 +8,7 @@ use std::net::Ipv6Addr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use super::mlx5::{NOT_MLX5, SendRing};
 use super::work::{Access, Completion, ReceiveRequest, SendRequest};
 use super::{NicInfo, PortInfo};
 use crate::error::Result;
@@ -43,6 +44,17 @@ pub(crate) trait Device: Send + Sync {
     ) -> io::Result<Box<dyn MemoryKey>>;
 
     fn queues(self: Arc<Self>, shape: &Shape) -> io::Result<Box<dyn Queues>>;
+
+    /// Why it has no [`direct_queues`](Self::direct_queues), if so.
+    fn check_direct(&self) -> io::Result<()> {
+        Err(io::Error::other(NOT_MLX5))
+    }
+
+    /// Queues whose WQEs, doorbells and CQEs are our own work. A device makes these or the others,
+    /// never both.
+    fn direct_queues(self: Arc<Self>, _: &Shape) -> io::Result<Box<dyn Queues>> {
+        Err(io::Error::other(NOT_MLX5))
+    }
 
     /// Non-blocking, and readable while there are events.
     fn event_fd(&self) -> BorrowedFd<'_>;
@@ -189,6 +201,11 @@ pub(crate) trait Queues: Send {
         pair: usize,
         chain: *mut ReceiveRequest,
     ) -> Result<(), Refused>;
+
+    /// The pair's send queue, if its WQEs are ours to write. That saves making a request of each.
+    fn send_ring(&mut self, _pair: usize) -> Option<&mut SendRing> {
+        None
+    }
 
     /// Takes completions and says how many; `None` if the completion queue is broken.
     fn poll(&mut self, completions: &mut [Completion]) -> Option<usize>;

@@ -118,12 +118,16 @@ pub(crate) struct Completion {
 impl Completion {
     /// The status of a success.
     pub const SUCCESS: u32 = 0;
+    /// The status of a receive that is too short for its message.
+    pub const LOCAL_LENGTH_ERROR: u32 = 1;
     /// The status of a request that its own NIC could not carry out.
     pub const LOCAL_OPERATION_ERROR: u32 = 2;
     /// The status of a request that was dropped because its queue pair had stopped.
     pub const FLUSHED: u32 = 5;
     /// The opcode of a receive that a send has filled.
     pub const RECEIVED: u32 = 128;
+    /// The opcode of a receive that a write with an immediate has taken.
+    pub const WRITTEN: u32 = 129;
     /// The flag that makes `immediate` valid.
     pub const WITH_IMMEDIATE: u32 = 2;
 }

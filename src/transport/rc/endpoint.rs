@@ -131,7 +131,9 @@ impl Endpoint {
             access: Access::REMOTE_WRITE | Access::REMOTE_READ,
         });
         let shape = Shape { cookie: alarm.cookie, port: nic.port, partition_index, pairs };
-        let queues = nic.device.clone().queues(&shape);
+        let device = nic.device.clone();
+        let queues =
+            if nic.settings.direct { device.direct_queues(&shape) } else { device.queues(&shape) };
         let queues = queues.map_err(|cause| nic.explain(action, cause))?;
         alarm.set_stopper(queues.stopper());
 

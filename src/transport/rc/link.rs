@@ -19,7 +19,7 @@ use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::provider::{Queues, Refused};
 use crate::sys::verbs::work::{Completion, Opcode, Segment, SendFlags};
-use crate::transport::{Direction, Keyed, Lane, Link, OneSided};
+use crate::transport::{Direction, Keyed, Lane, Link, OneSided, send_in_slot};
 
 const MESSAGE: usize = Lane::Message as usize;
 const BULK: usize = Lane::Bulk as usize;
@@ -223,6 +223,21 @@ impl VerbsLink {
         if lane == MESSAGE { bulk | mem::take(&mut self.inboxes[MESSAGE].owed) } else { bulk }
     }
 
+    /// Writes a lone message straight into its WQE, if that is ours to write and nothing is in the way.
+    #[inline(always)]
+    fn send_directly(&mut self, head: u64, payload: &[u8]) -> bool {
+        let Some(ring) = self.hardware.queues.send_ring(MESSAGE) else { return false };
+        let credits = self.inboxes[BULK].owed << BULK_CREDIT_SHIFT | self.inboxes[MESSAGE].owed;
+        let is_sent = self.fault.is_none()
+            && self.outboxes[MESSAGE].has_credit()
+            && self.sends[MESSAGE].send_directly(ring, head, payload, credits);
+        if is_sent {
+            self.outboxes[MESSAGE].spend_credit();
+            self.take_credits(MESSAGE);
+        }
+        is_sent
+    }
+
     /// Returns all credits on the message lane: with a staged slot if there is one, else in a note.
     fn return_credits(&mut self) {
         self.repost(MESSAGE);
@@ -295,6 +310,10 @@ impl Link for VerbsLink {
         {
             self.ring(lane);
         }
+    }
+
+    fn send_now(&mut self, head: u64, payload: &[u8]) -> bool {
+        self.send_directly(head, payload) || send_in_slot(self, head, payload)
     }
 
     #[inline]

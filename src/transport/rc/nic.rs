@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::io;
 use std::net::Ipv6Addr;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use super::Source;
 use super::alarms::Alarms;
@@ -27,6 +27,7 @@ pub(crate) struct VerbsNic {
     pub(super) alarms: Arc<Alarms>,
     /// Relaxed: a flag alone.
     is_replaced: AtomicBool,
+    pub(super) has_passed_self_test: Mutex<bool>,
 }
 
 /// What happened to a NIC.
@@ -68,6 +69,7 @@ impl VerbsNic {
             is_soft_roce,
             alarms,
             is_replaced: AtomicBool::new(false),
+            has_passed_self_test: Mutex::new(false),
         }))
     }
 

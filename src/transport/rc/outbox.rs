@@ -69,6 +69,17 @@ impl Outbox {
         queue.push(Opcode::SendWithImmediate, segment, flags, imm);
         self.readers[self.next as usize] = Reader { sequence: queue.posted, is_inline };
         self.next = if self.next + 1 == self.slots.count { 0 } else { self.next + 1 };
+        self.spend_credit();
+    }
+
+    #[inline]
+    pub fn has_credit(&self) -> bool {
+        self.credits > 0
+    }
+
+    /// For a send, which has also used up any claim.
+    #[inline]
+    pub fn spend_credit(&mut self) {
         self.credits -= 1;
         self.is_claimed = false;
     }

@@ -5,6 +5,7 @@
 use std::slice;
 
 use super::RequestId;
+use crate::sys::verbs::mlx5::SendRing;
 use crate::sys::verbs::provider::{Queues, Refused};
 use crate::sys::verbs::work::{Opcode, Segment, SendFlags, SendRequest};
 use crate::transport::{Keyed, Lane};
@@ -153,6 +154,31 @@ impl SendQueue {
         if self.posted - self.signalled >= self.signal_every {
             self.signal_last();
         }
+    }
+
+    /// Sends a word and a payload through this queue's ring, if they go inline and nothing is staged.
+    #[inline(always)]
+    pub fn send_directly(
+        &mut self,
+        ring: &mut SendRing,
+        head: u64,
+        payload: &[u8],
+        imm: u32,
+    ) -> bool {
+        let (sequence, len) = (self.posted + 1, 8 + payload.len().next_multiple_of(8));
+        let is_signalled = sequence - self.signalled >= self.signal_every;
+        let is_clear = self.staged() == 0 && self.posted - self.completed < self.depth;
+        let id = (RequestId::send(self.lane, sequence), is_signalled);
+        let fits = len <= self.inline_bytes as usize;
+        // SAFETY: The pair takes so many bytes inline.
+        if !(is_clear && fits && unsafe { ring.send(head, payload, imm, id) }) {
+            return false;
+        }
+        (self.posted, self.rung, self.doorbells) = (sequence, sequence, self.doorbells + 1);
+        if is_signalled {
+            self.signalled = sequence;
+        }
+        true
     }
 
     /// Adds a read or a write, and asks for its completion.

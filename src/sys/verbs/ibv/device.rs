@@ -11,8 +11,10 @@ use rustix::io::ioctl_fionbio;
 use rustix::process::{Resource, getrlimit};
 
 use super::context::{Context, check, created};
+use super::direct::DirectQueues;
 use super::domain::Domain;
 use super::ffi;
+use super::mlx5dv::Mlx5;
 use super::queues::RealQueues;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::os::random;
@@ -117,6 +119,14 @@ impl Device for RealDevice {
 
     fn queues(self: Arc<Self>, shape: &Shape) -> io::Result<Box<dyn Queues>> {
         Ok(Box::new(RealQueues::new(self.0.clone(), shape)?))
+    }
+
+    fn check_direct(&self) -> io::Result<()> {
+        Mlx5::of(&self.0.context).map(drop)
+    }
+
+    fn direct_queues(self: Arc<Self>, shape: &Shape) -> io::Result<Box<dyn Queues>> {
+        Ok(Box::new(DirectQueues::new(self.0.clone(), shape)?))
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {

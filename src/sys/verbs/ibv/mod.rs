@@ -2,10 +2,14 @@
 
 mod context;
 mod device;
+mod direct;
+#[cfg(all(test, not(spinlane_loom)))]
+mod direct_tests;
 mod domain;
 mod layout;
 #[cfg(feature = "verbs-dlopen")]
 mod loaded;
+mod mlx5dv;
 mod queues;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;

@@ -67,6 +67,18 @@ impl RealQueues {
         Ok(this)
     }
 
+    pub fn raw_pair(&self, pair: usize) -> *mut ffi::ibv_qp {
+        self.pairs[pair]
+    }
+
+    pub fn raw_completions(&self) -> *mut ffi::ibv_cq {
+        self.completions
+    }
+
+    pub fn wake_ups(&self) -> u32 {
+        self.wake_ups
+    }
+
     /// No query gives a device's inline limit, so this asks for less until it is granted.
     fn create_pair(&mut self, pair: usize, cookie: usize, wanted: &PairShape) -> io::Result<()> {
         let mut inline_bytes = wanted.inline_bytes;

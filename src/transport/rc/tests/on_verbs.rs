@@ -249,5 +249,8 @@ mod in_guest {
 }
 
 fn open(name: &str, port: u8, settings: &VerbsSettings) -> crate::Result<Arc<VerbsNic>> {
-    VerbsNic::on(crate::sys::verbs::open(name)?, port, settings)
+    let direct = std::env::var_os("SPINLANE_TEST_DIRECT").is_some_and(|value| value == "1");
+    let settings = VerbsSettings { direct, ..settings.clone() };
+    let nic = VerbsNic::on(crate::sys::verbs::open(name)?, port, &settings)?;
+    self_test(&nic).map(|()| nic)
 }

@@ -30,6 +30,15 @@ fn connect(fakes: &Fakes) -> Result<VerbsLink> {
 }
 
 #[test]
+fn direct_posting_is_refused_on_any_nic_but_mlx5() {
+    let direct = (FakeSpec::default(), VerbsSettings { direct: true, ..cramped() });
+    let fakes = pair(direct, (FakeSpec::default(), cramped()));
+    assert_refused(self_test(fakes.nic(0)), ErrorKind::Unsupported, "it is no mlx5 device");
+    assert_refused(Endpoint::new(fakes.nic(0)), ErrorKind::Verbs, "it is no mlx5 device");
+    self_test(fakes.nic(1)).unwrap();
+}
+
+#[test]
 fn gpu_memory_moves_by_dma_buf_and_by_peer_memory() {
     for by_dma_buf in [true, false] {
         let spec =
