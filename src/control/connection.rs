@@ -370,11 +370,12 @@ impl ControlConn {
             Error::new(ErrorKind::Connect, self.action(), cause)
         })?;
         let Some((transport, links)) = agreed else { return Ok(()) };
-        let Links { fixed, stands_in_for, mut rails, lanes } = links;
+        let Links { fixed, stands_in_for, caps, mut rails, lanes } = links;
         let who = Introduction {
             id,
             home: rails.as_ref().map_or_else(|| fixed[0].0, |rails| rails.home()),
             transport: stands_in_for.unwrap_or(transport),
+            caps,
             instances: (cx.profile.instance, peer.instance),
             connection: u128::from_le_bytes(self.id) as u64,
             terms: peer.terms,

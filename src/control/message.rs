@@ -12,7 +12,7 @@ use crate::memory::keys::MAX_NICS;
 use crate::memory::recall::MAX_LINKS;
 use crate::shared::MAX_RAILS;
 use crate::shared::Terms;
-use crate::transport::rc::{self, EndpointAddress};
+use crate::transport::{self, Address, Caps, NicCaps};
 use crate::wire::handshake::{SessionId, UnixName};
 
 /// Names one run of an engine. Of two engines, the one with the lower instance *leads*.
@@ -81,6 +81,14 @@ pub(super) struct NicInfo {
     pub name: String,
     pub group: Option<String>,
     pub gid: Option<Ipv6Addr>,
+    pub caps: NicCaps,
+}
+
+impl NicInfo {
+    /// Whether a link between the two is worth a try.
+    pub fn may_reach(&self, other: &Self) -> bool {
+        self.group == other.group && self.caps.protocol == other.caps.protocol
+    }
 }
 
 /// One NIC of each side, as indices into their profiles.
@@ -94,9 +102,9 @@ pub(super) struct Pair {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum RailMessage {
     /// From the leader.
-    Offer { rail: u32, pair: Pair, address: EndpointAddress },
+    Offer { rail: u32, pair: Pair, address: Address },
     /// From the follower, whose end is connected.
-    Answer { rail: u32, address: EndpointAddress },
+    Answer { rail: u32, address: Address },
     /// From the leader, whose probe has passed.
     Use { rail: u32, is_primary: bool },
     /// The sender's end is quiet for good.
@@ -262,7 +270,14 @@ impl Profile {
 
     /// By lane, the slots of every verbs link between these two engines.
     pub fn slot_bytes(&self, peer: &Self) -> [usize; 2] {
-        rc::slot_bytes(self.bulk_slot_bytes.min(peer.bulk_slot_bytes))
+        transport::slot_bytes(self.bulk_slot_bytes.min(peer.bulk_slot_bytes))
+    }
+
+    /// What every verbs link between these two engines can do. Both find the same.
+    pub fn verbs_caps(&self, peer: &Self) -> Caps {
+        let pairs = self.nics.iter().flat_map(|ours| peer.nics.iter().map(move |it| [ours, it]));
+        let paired = pairs.filter(|[ours, theirs]| ours.may_reach(theirs)).flatten();
+        Caps::of_nics(&Vec::from_iter(paired.map(|nic| nic.caps)))
     }
 
     /// Why these two engines need not even try a transport.
@@ -278,10 +293,14 @@ impl Profile {
             }
         };
         let has_partner = |ours: &NicInfo| peer.nics.iter().any(|nic| nic.group == ours.group);
+        let is_reached = |ours: &NicInfo| peer.nics.iter().any(|nic| nic.may_reach(ours));
         sides.into_iter().find_map(of_side).or_else(|| match transport {
             Transport::Shm if self.host != peer.host => Some("the peer is on another host".into()),
             Transport::Verbs if !self.nics.iter().any(has_partner) => {
                 Some("no NIC of the peer is in the same group as one of ours".into())
+            }
+            Transport::Verbs if !self.nics.iter().any(is_reached) => {
+                Some("the peer's NICs are of another kind than ours, as EFA and RoCE are".into())
             }
             _ => None,
         })

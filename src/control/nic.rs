@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sync::lock;
 use crate::sys::verbs::provider::Device;
 use crate::topology::{NicChoice, allowed_cores};
-use crate::transport::rc::{Endpoint, EndpointAddress, VerbsLink, VerbsNic, self_test};
+use crate::transport::{self, Address, Endpoint, Link, Nic};
 
 /// How many links of one NIC are built at a time. An unreachable peer takes a worker for seconds.
 const BUILDERS: usize = 16;
@@ -19,9 +19,9 @@ pub(crate) type Opener = Arc<dyn Fn(&str) -> Result<Arc<dyn Device>> + Send + Sy
 
 /// What a builder hands back.
 pub(super) enum Built {
-    Endpoint(Box<Endpoint>),
-    Connected(Box<VerbsLink>, EndpointAddress),
-    Probed(Box<VerbsLink>),
+    Endpoint(Box<dyn Endpoint>),
+    Connected(Box<dyn Link>, Address),
+    Probed(Box<dyn Link>),
 }
 
 pub(crate) struct OpenNic {
@@ -35,7 +35,7 @@ pub(crate) struct OpenNic {
 }
 
 struct Current {
-    verbs: Arc<VerbsNic>,
+    verbs: Arc<dyn Nic>,
     /// From a fatal event until all memory is registered again, and peers have been told.
     has_failed: bool,
 }
@@ -50,11 +50,11 @@ impl OpenNic {
     }
 
     /// The device as it was last opened.
-    pub fn verbs(&self) -> Arc<VerbsNic> {
+    pub fn verbs(&self) -> Arc<dyn Nic> {
         lock(&self.current).verbs.clone()
     }
 
-    pub(super) fn endpoint(&self) -> Result<Endpoint> {
+    pub(super) fn endpoint(&self) -> Result<Box<dyn Endpoint>> {
         let current = lock(&self.current);
         if current.has_failed {
             let action = format_args!("make a link on {}", self.choice.name);
@@ -62,15 +62,14 @@ impl OpenNic {
         }
         let verbs = current.verbs.clone();
         drop(current);
-        self_test(&verbs)?;
-        Endpoint::new(&verbs)
+        verbs.endpoint()
     }
 
-    pub(super) fn open_again(&self, settings: &Settings) -> Result<Arc<VerbsNic>> {
+    pub(super) fn open_again(&self, settings: &Settings) -> Result<Arc<dyn Nic>> {
         open_port(&self.open, &self.choice, settings, &self.cores)
     }
 
-    pub(super) fn replace(&self, verbs: Arc<VerbsNic>) {
+    pub(super) fn replace(&self, verbs: Arc<dyn Nic>) {
         lock(&self.current).verbs = verbs;
     }
 
@@ -82,7 +81,8 @@ impl OpenNic {
     /// With the port's address as it is now.
     pub(super) fn info(&self) -> NicInfo {
         let NicChoice { name, group, .. } = self.choice.clone();
-        NicInfo { name, group, gid: self.verbs().gid() }
+        let verbs = self.verbs();
+        NicInfo { name, group, gid: verbs.gid(), caps: verbs.caps() }
     }
 }
 
@@ -91,10 +91,9 @@ fn open_port(
     choice: &NicChoice,
     settings: &Settings,
     cores: &[usize],
-) -> Result<Arc<VerbsNic>> {
-    let verbs = VerbsNic::on(open(&choice.name)?, choice.port, &settings.verbs)?;
-    verbs.stop_links_in_background(cores.to_vec())?;
-    self_test(&verbs)?;
+) -> Result<Arc<dyn Nic>> {
+    let verbs = transport::open(open(&choice.name)?, choice.port, &settings.verbs)?;
+    verbs.clone().start(cores.to_vec())?;
     Ok(verbs)
 }
 

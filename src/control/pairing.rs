@@ -62,7 +62,7 @@ impl Pairing {
             })
             .collect();
         let nics_of = |pair: &Pair| (&ours[pair.leader as usize], &theirs[pair.follower as usize]);
-        pairs.retain(|pair| nics_of(pair).0.group == nics_of(pair).1.group);
+        pairs.retain(|pair| nics_of(pair).0.may_reach(nics_of(pair).1));
         pairs.sort_by_key(|pair| {
             let (ours, theirs) = nics_of(pair);
             (!share_subnet(ours, theirs), pair.leader.abs_diff(pair.follower))
@@ -215,6 +215,7 @@ mod tests {
             name: String::new(),
             group: (subnet >= 100).then(|| subnet.to_string()),
             gid: Some(Ipv4Addr::new(10, 0, subnet, 1).to_ipv6_mapped()),
+            caps: Default::default(),
         };
         subnets.iter().map(nic).collect()
     }

@@ -14,8 +14,8 @@ use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::memory::id::{Id, Ids};
 use crate::rail::RailSpec;
 use crate::shared::{Introduction, PeerState};
-use crate::transport::Link;
 use crate::transport::shm::Offer;
+use crate::transport::{Caps, Link};
 use crate::worker::Pollers;
 
 /// The id of a peer's primary on shared memory or TCP.
@@ -118,6 +118,7 @@ impl Peers {
             id,
             home,
             transport: Transport::Local,
+            caps: Caps::LOOPBACK,
             instances: (own.instance, own.instance),
             connection,
             terms: own.terms,

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use super::handle::ControlHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::Link;
-use crate::transport::rc::VerbsLink;
 
 const ACTION: &str = "probe a link";
 
@@ -13,7 +12,7 @@ const ACTION: &str = "probe a link";
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Empty packets go first, so that a path which drops only long ones is told from a dead one.
-pub(super) fn probe(control: &ControlHandle, link: &mut VerbsLink) -> Result<()> {
+pub(super) fn probe(control: &ControlHandle, link: &mut dyn Link) -> Result<()> {
     link.probe();
     await_answer(control, link)?;
     let bytes = link.probe_with_full_packets();
@@ -24,7 +23,7 @@ pub(super) fn probe(control: &ControlHandle, link: &mut VerbsLink) -> Result<()>
     })
 }
 
-fn await_answer(control: &ControlHandle, link: &mut VerbsLink) -> Result<()> {
+fn await_answer(control: &ControlHandle, link: &mut dyn Link) -> Result<()> {
     let (start, mut pause) = (Instant::now(), Duration::from_micros(50));
     loop {
         // Read first, so that a thread that was kept waiting still finds its answer.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::message::{Blame, Pair};
 use super::pairing::Usage;
-use crate::transport::rc::{Endpoint, VerbsLink};
+use crate::transport::{Endpoint, Link};
 
 pub(super) struct Rail {
     pub pair: Pair,
@@ -18,11 +18,11 @@ pub(super) struct Rail {
 
 pub(super) enum State {
     WithBuilder,
-    Offered(Box<Endpoint>),
+    Offered(Box<dyn Endpoint>),
     /// It waits for the leader's word.
-    Held(Box<VerbsLink>),
+    Held(Box<dyn Link>),
     /// It waits for the peer to be up.
-    Chosen(Box<VerbsLink>),
+    Chosen(Box<dyn Link>),
     Live,
     Closing {
         is_quiet_here: bool,

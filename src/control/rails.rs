@@ -25,7 +25,7 @@ use super::rail_table::{Rail, RailTable, State};
 use crate::error::{ErrorKind, Fault, Result};
 use crate::rail::RailSpec;
 use crate::shared::{MAX_RAILS, PeerState};
-use crate::transport::rc::NicEvent;
+use crate::transport::NicEvent;
 
 /// How long the first link that works waits for the others, before the peer is up without them.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
@@ -210,7 +210,7 @@ impl RailManager {
 
     fn attempt(&mut self, pair: Pair) {
         self.last_rail += 1;
-        self.build(self.last_rail, pair, |nic| Ok(Built::Endpoint(Box::new(nic.endpoint()?))));
+        self.build(self.last_rail, pair, |nic| nic.endpoint().map(Built::Endpoint));
     }
 
     fn build(
@@ -366,15 +366,15 @@ impl RailManager {
                 self.build(rail, pair, move |nic| {
                     let endpoint = nic.endpoint()?;
                     let own_address = endpoint.address();
-                    Ok(Built::Connected(Box::new(endpoint.connect(&address)?), own_address))
+                    Ok(Built::Connected(endpoint.connect(&address)?, own_address))
                 });
             }
             (RailMessage::Answer { rail, address }, true) => match self.rails.by_id.remove(&rail) {
                 Some(Rail { pair, state: State::Offered(endpoint), .. }) => {
                     let control = self.control.clone();
                     self.build(rail, pair, move |_| {
-                        let mut link = Box::new(endpoint.connect(&address)?);
-                        probe(&control, &mut link).map(|()| Built::Probed(link))
+                        let mut link = endpoint.connect(&address)?;
+                        probe(&control, &mut *link).map(|()| Built::Probed(link))
                     });
                 }
                 Some(_) => return Err(Fault::Protocol),

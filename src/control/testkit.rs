@@ -6,7 +6,7 @@ use super::message::{Message, NicInfo, Pair, Profile, RailMessage};
 use super::pairing::Pairing;
 use crate::config::{Settings, Transport};
 use crate::shared::Terms;
-use crate::transport::rc::EndpointAddress;
+use crate::transport::{Address, rc};
 use crate::wire::control::Seal;
 
 pub(super) fn profile() -> Profile {
@@ -19,6 +19,7 @@ pub(super) fn profile() -> Profile {
             name: "mlx5_0".into(),
             group: None,
             gid: Some(std::net::Ipv6Addr::LOCALHOST),
+            caps: rc::CAPS,
         }],
         no_nic: String::new(),
         links_per_pair: 1,
@@ -32,14 +33,14 @@ pub(super) fn profile() -> Profile {
 }
 
 /// The bodies of the messages that have most in them.
-pub(crate) fn bodies(address: EndpointAddress) -> [Vec<u8>; 2] {
+pub(crate) fn bodies(address: Address) -> [Vec<u8>; 2] {
     let offer = RailMessage::Offer { rail: 1, pair: Pair { leader: 0, follower: 0 }, address };
     [Message::Profile(Box::new(profile())), Message::Rail(offer)]
         .map(|message| postcard::to_stdvec(&message).unwrap())
 }
 
 /// Reads the body of a frame whose MAC was right, and returns the address in it, if there is one.
-pub(crate) fn read_body(body: &[u8]) -> Option<EndpointAddress> {
+pub(crate) fn read_body(body: &[u8]) -> Option<Address> {
     let message: Message = postcard::from_bytes(body).ok()?;
     let frame = Seal::new(&[0; 32]).close(&message);
     let (again, len) = Seal::new(&[0; 32]).open::<Message>(&frame).unwrap().unwrap();
@@ -48,6 +49,7 @@ pub(crate) fn read_body(body: &[u8]) -> Option<EndpointAddress> {
         Message::Profile(peer) if peer.excess().is_none() => {
             let own = profile();
             own.transports.iter().for_each(|&transport| drop(own.rules_out(&peer, transport)));
+            own.verbs_caps(&peer);
             Pairing::new(&own.nics, &peer.nics, 1);
             None
         }

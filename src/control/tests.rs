@@ -87,6 +87,7 @@ fn withdrawn_export() -> (Arc<ControlHandle>, Sharing, Id, Weak<()>, Channel) {
         id: Id(1 << 20),
         home: 0,
         transport: Transport::Shm,
+        caps: crate::transport::Caps::MAPPED,
         instances: ([0; 16], [1; 16]),
         connection: 0,
         terms: Terms::of(&workers.settings),

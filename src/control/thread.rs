@@ -21,7 +21,7 @@ use crate::error::{Error, Fault, Result};
 use crate::shared::{Notice, Terms};
 use crate::sys::os::event::Epoll;
 use crate::sys::os::{affinity, host_id};
-use crate::transport::rc::NicEvent;
+use crate::transport::NicEvent;
 use crate::wire::handshake::{Gate, Trust};
 use crate::worker::Pollers;
 

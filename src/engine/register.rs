@@ -17,7 +17,7 @@ use crate::memory::region::{Keeper, Memory};
 use crate::memory::segments::Segments;
 use crate::memory::{Place, Spot};
 use crate::sync::lock;
-use crate::transport::rc::{Registration, Source};
+use crate::transport::{Registration, Source};
 
 /// How long a call that finds no memory waits for what was dropped before it. A test must not
 /// depend on how soon the releasing thread gets a core.

@@ -74,6 +74,8 @@ pub(crate) struct Introduction {
     /// The worker that owns the peer's operations.
     pub home: usize,
     pub transport: Transport,
+    /// What its links can do.
+    pub caps: Caps,
     /// This engine's instance, and the peer's.
     pub instances: ([u8; 16], [u8; 16]),
     /// Random, and the same at both ends. Descriptors work only on the connection they name.
@@ -139,8 +141,8 @@ impl PeerState {
     }
 
     fn build(shared: &Arc<Shared>, introduction: Introduction, has_tables: bool) -> Self {
-        let Introduction { id, home, transport, instances, connection, terms, name } = introduction;
-        let caps = Caps::of(transport);
+        let Introduction { id, home, transport, caps, instances, connection, terms, name } =
+            introduction;
         let only_if =
             |is_used: bool, entries: usize| if has_tables && is_used { entries } else { 0 };
         let max_grants = only_if(true, shared.settings.max_grants);
@@ -181,8 +183,17 @@ impl PeerState {
 
     pub fn introduction(&self) -> Introduction {
         let Self { id, home, instances, connection, terms, .. } = *self;
-        let transport = self.current_transport();
-        Introduction { id, home, transport, instances, connection, terms, name: self.name.clone() }
+        let (transport, caps) = (self.current_transport(), self.current_caps());
+        Introduction {
+            id,
+            home,
+            transport,
+            caps,
+            instances,
+            connection,
+            terms,
+            name: self.name.clone(),
+        }
     }
 
     #[inline]

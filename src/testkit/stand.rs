@@ -14,7 +14,7 @@ use crate::peer::{Closer, Peer};
 use crate::port::Port;
 use crate::shared::{Introduction, PeerState, Terms};
 use crate::sync::lock;
-use crate::transport::rc::{Registration, Source, VerbsNic};
+use crate::transport::{Caps, Nic, Registration, Source, rc};
 use crate::worker::Poller;
 use crate::worker::Pollers;
 use crate::worker::Workers;
@@ -36,7 +36,7 @@ pub(super) struct Design {
     pub transport: Transport,
     /// If not, its links do not write even where the transport's do.
     pub can_write: bool,
-    pub nics: Vec<Arc<VerbsNic>>,
+    pub nics: Vec<Arc<dyn Nic>>,
     pub pollers: usize,
     pub home: usize,
     pub idle: Idle,
@@ -47,7 +47,7 @@ pub(super) struct Stand {
     pub pollers: Vec<Poller>,
     pub state: Arc<PeerState>,
     pub peer: Peer,
-    pub nics: Vec<Arc<VerbsNic>>,
+    pub nics: Vec<Arc<dyn Nic>>,
     threads: Arc<Pollers>,
     region_ids: Ids,
 }
@@ -73,10 +73,17 @@ impl Stand {
         let (may_sleep, spin) = (vec![idle == Idle::Sleep; pollers], settings.spin);
         let (workers, made) = Workers::new(settings, nics.len(), &may_sleep).unwrap();
         let pollers = made.into_iter().map(|worker| Poller::new(worker, idle, spin)).collect();
+        let caps = match transport {
+            Transport::Verbs if nics.is_empty() => Caps::of_nics(&[rc::CAPS]),
+            Transport::Verbs => Caps::of_nics(&Vec::from_iter(nics.iter().map(|nic| nic.caps()))),
+            Transport::Shm => Caps::MAPPED,
+            _ => Caps::SLOTS,
+        };
         let introduction = Introduction {
             id: Ids::new(1).take().unwrap(),
             home,
             transport,
+            caps,
             instances: ([side as u8; 16], [1 - side as u8; 16]),
             connection: 1,
             terms: peer_terms,

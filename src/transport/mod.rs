@@ -9,6 +9,9 @@ mod caps;
 #[cfg(all(test, not(spinlane_loom)))]
 mod contract;
 mod health;
+mod nic;
+mod open;
+mod port;
 pub(crate) mod rc;
 pub(crate) mod shm;
 pub(crate) mod tcp;
@@ -16,13 +19,17 @@ pub(crate) mod tcp;
 use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
-pub(crate) use caps::{Caps, Direction};
+pub(crate) use caps::{Caps, Direction, NicCaps};
+pub(crate) use nic::{Address, Endpoint, Nic};
+pub(crate) use open::open;
+pub(crate) use port::{NicEvent, Registration};
 
 use crate::error::Fault;
 use crate::memory::batch::Batch;
 pub(crate) use crate::memory::keys::Keyed;
 use crate::memory::span::{Span, write_headed};
 use crate::sys::copy::copy_shared;
+pub(crate) use crate::sys::verbs::provider::Source;
 
 /// No slot of any lane is smaller than this.
 pub(crate) const MIN_SLOT_BYTES: usize = 2048;
@@ -32,6 +39,11 @@ pub(crate) const MAX_SPANS: usize = 256;
 
 /// How often [`Link::await_message`] polls.
 const AWAITED_POLLS: usize = 16;
+
+/// By lane, the slots of NICs' links between engines whose lower `verbs.bulk_slot_bytes` is this.
+pub(crate) fn slot_bytes(bulk_slot_bytes: usize) -> [usize; 2] {
+    [4096, bulk_slot_bytes.max(MIN_SLOT_BYTES) & !63]
+}
 
 /// A link has two lanes, so that a message never waits behind a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,6 +140,12 @@ pub(crate) trait Link: Send {
     /// Sends something that needs no help from the peer's CPU, so that a dead path fails.
     /// [`is_flushed`](Self::is_flushed) holds again once it is acknowledged.
     fn probe(&mut self) {}
+
+    /// As [`probe`](Self::probe) on an idle link, with a full packet each way. Returns the bytes
+    /// of one.
+    fn probe_with_full_packets(&mut self) -> u32 {
+        0
+    }
 
     /// Stops the link for good, with no help from the peer. Nothing more is sent.
     fn shut(&mut self) {}

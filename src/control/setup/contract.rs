@@ -12,8 +12,8 @@ use crate::control::rails::RailManager;
 use crate::control::socket::Socket;
 use crate::memory::recall::MAX_LINKS;
 use crate::sys::os::fork::CloseOnFork;
-use crate::transport::Link;
 use crate::transport::tcp::LaneWatch;
+use crate::transport::{Caps, Link};
 use crate::wire::handshake::{Attachment, Keys};
 
 /// This side's half of one transport, while it is being made.
@@ -35,6 +35,8 @@ pub(in crate::control) struct Links {
     pub fixed: Vec<(usize, Box<dyn Link>)>,
     /// The transport whose links take over from the one of `fixed` once they work.
     pub stands_in_for: Option<Transport>,
+    /// Those of `stands_in_for`, if there is one.
+    pub caps: Caps,
     pub rails: Option<Box<RailManager>>,
     pub lanes: Option<LaneWatch>,
 }

@@ -10,8 +10,8 @@ use crate::control::channel::NO_ROOM_FOR_FDS;
 use crate::control::message::Message;
 use crate::control::socket::Socket;
 use crate::error::{Error, Fault};
-use crate::transport::Link;
 use crate::transport::shm::Offer;
+use crate::transport::{Caps, Link};
 use crate::wire::handshake::Attachment;
 
 #[derive(Default)]
@@ -57,7 +57,8 @@ impl Setup for ShmSetup {
                 if self.links.len() < cx.own.shm_pollers.max(cx.peer.shm_pollers) {
                     return self.advance(cx);
                 }
-                Ok(Some(Links { fixed: std::mem::take(&mut self.links), ..Links::default() }))
+                let fixed = std::mem::take(&mut self.links);
+                Ok(Some(Links { fixed, caps: Caps::MAPPED, ..Links::default() }))
             }
             Ok(Some(_)) => Err(broken(Fault::Protocol)),
             Err(fault) => Err(broken(fault)),

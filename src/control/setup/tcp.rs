@@ -8,8 +8,8 @@ use super::contract::{Links, Setup, SetupContext};
 use crate::config::Transport;
 use crate::control::socket::Socket;
 use crate::sys::os::socket;
-use crate::transport::Link;
 use crate::transport::tcp::{LaneWatch, StandIn, TcpLink};
+use crate::transport::{Caps, Link};
 use crate::wire::handshake::Attachment;
 
 /// Linux lets a socket have 4 MiB in flight, and only root can raise that. Half of it is what a
@@ -59,7 +59,8 @@ impl Setup for TcpSetup {
             };
             fixed.push((cx.homes.tcp[fixed.len() % cx.homes.tcp.len()], link));
         }
-        Ok(Some(Links { fixed, stands_in_for, rails: None, lanes: Some(watch) }))
+        let caps = stands_in_for.map_or(Caps::SLOTS, |_| own.verbs_caps(peer));
+        Ok(Some(Links { fixed, stands_in_for, caps, rails: None, lanes: Some(watch) }))
     }
 }
 

@@ -19,7 +19,11 @@ impl Setup for VerbsSetup {
             (Box::new(rails), later(cx.now, timeout))
         });
         let works = rails.verdict(cx.channel, (cx.now, *deadline), cx.peer_count).transpose()?;
-        let links = |(rails, _)| Links { rails: Some(rails), ..Links::default() };
+        let links = |(rails, _)| Links {
+            caps: cx.own.verbs_caps(cx.peer),
+            rails: Some(rails),
+            ..Links::default()
+        };
         Ok(self.0.take_if(|_| works.is_some()).map(links))
     }
 

@@ -17,6 +17,8 @@ pub struct NicInfo {
     pub part_id: u32,
     /// The firmware's version.
     pub firmware: String,
+    /// Whether it can read a peer's memory. Without that, transfers take the packed path.
+    pub rdma_read: bool,
     /// Its limits; all 0 if the device cannot be opened.
     pub(crate) limits: NicLimits,
     /// Why the engine cannot drive it, if so.
@@ -27,6 +29,12 @@ pub struct NicInfo {
 
 impl NicInfo {
     pub(crate) const SOFT_ROCE_VENDOR_ID: u32 = 0xff_ffff;
+    pub(crate) const AMAZON_VENDOR_ID: u32 = 0x1d0f;
+
+    /// Whether it is an Elastic Fabric Adapter of AWS.
+    pub fn is_efa(&self) -> bool {
+        self.vendor_id == Self::AMAZON_VENDOR_ID
+    }
 }
 
 /// The limits of an RDMA device.
@@ -96,6 +104,8 @@ pub enum LinkLayer {
     InfiniBand,
     /// Ethernet, addressed by GID.
     Ethernet,
+    /// The fabric of AWS, addressed by GID.
+    Efa,
 }
 
 /// One entry of a port's GID table.
@@ -141,6 +151,7 @@ impl fmt::Display for LinkLayer {
         f.pad(match self {
             Self::InfiniBand => "InfiniBand",
             Self::Ethernet => "Ethernet",
+            Self::Efa => "EFA",
         })
     }
 }
@@ -181,6 +192,7 @@ impl NicInfo {
             vendor_id: 0x02c9,
             part_id: 4129,
             firmware: "1.0".to_owned(),
+            rdma_read: true,
             limits: NicLimits {
                 max_registration_bytes: u64::MAX,
                 max_registrations: 1 << 24,

@@ -4,8 +4,7 @@ use super::Input;
 use crate::config::VerbsSettings;
 use crate::control;
 use crate::sys::verbs::fake::{FakeFabric, FakeSpec};
-use crate::transport::rc::Endpoint;
-use crate::transport::tcp;
+use crate::transport::{Endpoint, Nic, tcp};
 use crate::wire::control::Seal;
 use crate::wire::handshake::{
     DialStep, Dialler, Frame, Gate, Listener, Parsed, Policy, Purpose, Trust,
@@ -31,11 +30,11 @@ pub(super) fn read(input: &[u8]) {
     }
 }
 
-fn endpoint() -> Endpoint {
+fn endpoint() -> Box<dyn Endpoint> {
     let fabric = FakeFabric::new(0);
     fabric.plug("nic", FakeSpec::default());
     let settings = VerbsSettings { receive_depth: 2, bulk_slots: 1, ..VerbsSettings::default() };
-    Endpoint::new(&fabric.open("nic", &settings).unwrap()).unwrap()
+    fabric.open("nic", &settings).unwrap().endpoint().unwrap()
 }
 
 /// The frames of a stream, read as a socket's owner does: never more than the parser asks for.

@@ -34,6 +34,7 @@ use crate::shared::Terms;
 use crate::shared::defects::{Defect, REACHED, SIMULATING};
 use crate::sys::os::clock::VIRTUAL_NS;
 use crate::sys::verbs::fake::{FakeFabric, Live};
+use crate::transport;
 
 /// Time passes at least this fast, and doubles its pace while nothing happens.
 const BRISK_PACE_NS: u64 = 1000;
@@ -99,7 +100,8 @@ impl World {
         let sides = [0, 1].map(|side| {
             let open = |nic| {
                 fabric.plug(nic_name(side, nic), spec.clone());
-                fabric.open(nic_name(side, nic), &settings[side].verbs).unwrap()
+                let device = fabric.device(nic_name(side, nic)).unwrap();
+                transport::open(device, 1, &settings[side].verbs).unwrap()
             };
             let stand = Stand::new(Design {
                 side,

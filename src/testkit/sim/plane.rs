@@ -17,9 +17,8 @@ use crate::memory::window::Window;
 use crate::memory::{Place, Rights};
 use crate::rail::RailSpec;
 use crate::shared::Notice;
-use crate::transport::Link;
-use crate::transport::rc::{Endpoint, NicEvent};
 use crate::transport::shm::Offer;
+use crate::transport::{Link, NicEvent};
 
 pub(super) enum Event {
     Notice(Notice),
@@ -154,7 +153,7 @@ impl World {
         let is_taken = |berth: &usize| rails.values().any(|rail| rail.berth == *berth);
         let berth = sound.filter(|berth| is_primary || !is_taken(berth)).min_by_key(is_taken)?;
         let [near, far] =
-            [0, 1].map(|side| Endpoint::new(&self.sides[side].stand.nics[berth % nics]));
+            [0, 1].map(|side| self.sides[side].stand.nics[berth % nics].clone().endpoint());
         // A NIC may be refusing a post.
         let (near, far) = (near.ok()?, far.ok()?);
         let addresses = [near.address(), far.address()];
@@ -166,7 +165,7 @@ impl World {
         self.count(if is_primary && id > 1 { "new primary" } else { "link" });
         let [near, far] = [near, far].map(|link| match self.scenario.is_unordered {
             true => Box::new(Unordered::new(link, self.random.fork())) as Box<dyn Link>,
-            false => Box::new(link),
+            false => link,
         });
         self.handle(0, Event::Use(id, rail, near));
         self.post(1, Event::Use(id, rail, far));

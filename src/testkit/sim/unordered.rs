@@ -11,24 +11,36 @@ use crate::error::Fault;
 use crate::memory::batch::{Batch, Piece};
 use crate::memory::span::Span;
 use crate::shared::defects::reached;
-use crate::transport::rc::VerbsLink;
 use crate::transport::{Direction, Keyed, Lane, Link, OneSided};
 
 /// A piece of a read, its local and its remote memory, and its id once that is known.
 type Held = (Piece, [Keyed; 2], Option<u64>);
 
 pub(super) struct Unordered {
-    below: VerbsLink,
+    below: Box<dyn Link>,
     random: Rng,
     held: Vec<Held>,
     /// For each id, how many pieces have yet to complete.
     left: BTreeMap<u64, usize>,
     under_way: usize,
+    max_piece_bytes: u64,
 }
 
 impl Unordered {
-    pub fn new(below: VerbsLink, random: Rng) -> Self {
-        Self { below, random, held: Vec::new(), left: BTreeMap::new(), under_way: 0 }
+    pub fn new(mut below: Box<dyn Link>, random: Rng) -> Self {
+        let max_piece_bytes = below.one_sided().unwrap().max_piece_bytes();
+        Self {
+            below,
+            random,
+            max_piece_bytes,
+            held: Vec::new(),
+            left: BTreeMap::new(),
+            under_way: 0,
+        }
+    }
+
+    fn nic(&mut self) -> &mut dyn OneSided {
+        self.below.one_sided().unwrap()
     }
 
     fn hand_over_some(&mut self) {
@@ -37,11 +49,11 @@ impl Unordered {
             let (piece, [local, remote], id) = self.held[at];
             let batch = Batch::Ranges(&[piece]);
             // SAFETY: The caller of `post` keeps the piece valid, and a link that is shut posts none.
-            if unsafe { self.below.post(Direction::Read, batch, local, remote, false) } == 0 {
+            if unsafe { self.nic().post(Direction::Read, batch, local, remote, false) } == 0 {
                 break;
             }
             // A stripe among segments is posted in several calls, but all within one pass.
-            self.below.name_posted(id.expect("it takes every piece, so the stripe is named"));
+            self.nic().name_posted(id.expect("it takes every piece, so the stripe is named"));
             self.held.swap_remove(at);
             self.under_way += 1;
         }
@@ -109,7 +121,7 @@ impl Link for Unordered {
 
 impl OneSided for Unordered {
     fn max_piece_bytes(&self) -> u64 {
-        self.below.max_piece_bytes()
+        self.max_piece_bytes
     }
 
     unsafe fn post(
@@ -131,7 +143,7 @@ impl OneSided for Unordered {
     }
 
     fn next_completed(&mut self) -> Option<u64> {
-        while let Some(id) = self.below.next_completed() {
+        while let Some(id) = self.nic().next_completed() {
             self.under_way -= 1;
             *self.left.get_mut(&id).expect("it was named") -= 1;
         }

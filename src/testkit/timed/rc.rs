@@ -7,8 +7,7 @@ use crate::config::{Idle, Settings, Transport, VerbsSettings};
 use crate::shared::Terms;
 use crate::sys::verbs::fake::{FakeFabric, FakeSpec};
 use crate::testkit::stand::{self, Design, Stand};
-use crate::transport::Link;
-use crate::transport::rc::Endpoint;
+use crate::transport;
 
 /// Each side has one of each of these NICs, and a poller for it.
 pub(super) fn connect(nics: &[FakeSpec], verbs: VerbsSettings) -> Timed {
@@ -18,7 +17,7 @@ pub(super) fn connect(nics: &[FakeSpec], verbs: VerbsSettings) -> Timed {
         let open = |(nic, spec): (usize, &FakeSpec)| {
             let name = format!("side {side}, NIC {nic}");
             fabric.plug(&name, spec.clone());
-            fabric.open(&name, &settings.verbs).unwrap()
+            transport::open(fabric.device(&name).unwrap(), 1, &settings.verbs).unwrap()
         };
         Stand::new(Design {
             side,
@@ -33,10 +32,9 @@ pub(super) fn connect(nics: &[FakeSpec], verbs: VerbsSettings) -> Timed {
         })
     });
     let link = |nic: usize| {
-        let [near, far] = stands.each_ref().map(|it| Endpoint::new(&it.nics[nic]).unwrap());
+        let [near, far] = stands.each_ref().map(|it| it.nics[nic].clone().endpoint().unwrap());
         let addresses = [near.address(), far.address()];
-        [near.connect(&addresses[1]), far.connect(&addresses[0])]
-            .map(|link| Box::new(link.unwrap()) as Box<dyn Link>)
+        [near.connect(&addresses[1]), far.connect(&addresses[0])].map(Result::unwrap)
     };
     let links = (0..nics.len()).map(link).collect();
     Timed::new(stands, links, move |now_ns| {

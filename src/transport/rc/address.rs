@@ -71,12 +71,6 @@ impl EndpointAddress {
             && self.reads_in > 0
     }
 
-    /// Whether its slots are this long at least, by lane, and it gives no more credits for messages.
-    pub(crate) fn keeps_to(&self, slot_bytes: [usize; 2], message_slots: u32) -> bool {
-        (0..2).all(|lane| self.lanes[lane].slot_bytes as usize >= slot_bytes[lane])
-            && self.lanes[0].slots <= message_slots
-    }
-
     /// Why no packet could pass between these two ends, and the remedy.
     pub(super) fn mismatch(&self, peer: &Self) -> Option<(String, &'static str)> {
         let is_infiniband = |address: &Self| address.gid_kind == GidKind::InfiniBand;

@@ -8,17 +8,15 @@ use super::inbox::Inbox;
 use super::link::{Hardware, VerbsLink};
 use super::outbox::Outbox;
 use super::send_queue::{RESERVED_REQUESTS, SendQueue};
-use super::{EndpointAddress, LANES, MAX_SLOTS, NOTE_RECEIVES, Slots, Source, VerbsNic};
+use super::{EndpointAddress, LANES, MAX_SLOTS, NOTE_RECEIVES, Slots, VerbsNic};
 use crate::config::Partition;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::provider::{GlobalRoute, PairShape, Path, Shape};
 use crate::sys::verbs::work::Access;
-use crate::sys::verbs::{GidInfo, GidKind, PortInfo, PortState};
-use crate::transport::{Keyed, MIN_SLOT_BYTES};
-
-const MESSAGE_SLOT_BYTES: u32 = 4096;
+use crate::sys::verbs::{GidInfo, GidKind, PortInfo};
+use crate::transport::{Keyed, MIN_SLOT_BYTES, Source, slot_bytes};
 
 /// Short messages go inline and hold no slot, so few are needed to send from.
 const MESSAGE_SEND_SLOTS: u32 = 16;
@@ -28,11 +26,6 @@ const SCRATCH_BYTES: usize = 4096;
 
 /// By lane. On mlx5 these fill requests of 448 and 256 bytes; more would lock more memory.
 const INLINE_BYTES: [u32; 2] = [252, 60];
-
-/// By lane, the slots of links between engines whose lower `verbs.bulk_slot_bytes` is this.
-pub(crate) fn slot_bytes(bulk_slot_bytes: usize) -> [usize; 2] {
-    [MESSAGE_SLOT_BYTES as usize, bulk_slot_bytes.max(MIN_SLOT_BYTES) & !63]
-}
 
 /// The sizes of one lane, within the settings and the device's limits.
 #[derive(Clone, Copy)]
@@ -100,13 +93,7 @@ impl Endpoint {
     /// Makes our end of a new link, from the port's present state and addresses.
     pub fn new(nic: &Arc<VerbsNic>) -> Result<Self> {
         let action = &format!("make a link on port {} of {}", nic.port, nic.name());
-        let port = nic.device.port(nic.port);
-        let port = port.map_err(|cause| Error::new(ErrorKind::Verbs, action, cause))?;
-        if port.state != PortState::Active {
-            let cause = format_args!("its state is {}", port.state);
-            return Err(Error::new(ErrorKind::Connect, action, cause)
-                .remedy("check the cable, and the interface or the subnet manager"));
-        }
+        let port = nic.active(action)?;
         let gid = pick_gid(nic, &port, action)?;
         let (partition_index, partition_key) = pick_partition(nic, action)?;
         let sizes = LaneSizes::plan(nic, &port).ok_or_else(|| {

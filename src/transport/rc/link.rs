@@ -8,7 +8,6 @@ use arrayvec::ArrayVec;
 use super::RequestId;
 use super::alarm::Alarm;
 use super::inbox::Inbox;
-use super::nic::Registration;
 use super::one_sided::Rdma;
 use super::outbox::Outbox;
 use super::send_queue::SendQueue;
@@ -19,7 +18,7 @@ use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::provider::{Queues, Refused};
 use crate::sys::verbs::work::{Completion, Opcode, Segment, SendFlags};
-use crate::transport::{Direction, Keyed, Lane, Link, OneSided, send_in_slot};
+use crate::transport::{Direction, Keyed, Lane, Link, OneSided, Registration, send_in_slot};
 
 const MESSAGE: usize = Lane::Message as usize;
 const BULK: usize = Lane::Bulk as usize;
@@ -91,22 +90,6 @@ impl VerbsLink {
             completions: Box::new([Completion::default(); POLL_BATCH]),
             hardware,
         }
-    }
-
-    /// As [`probe`](Link::probe) on an idle link, with a full packet each way through each pair.
-    /// Returns the bytes of one.
-    pub fn probe_with_full_packets(&mut self) -> u32 {
-        let (Keyed { address, key }, (remote, len)) =
-            (self.hardware.scratch.local(), self.full_packet);
-        for lane in [MESSAGE, BULK] {
-            for opcode in [Opcode::Write, Opcode::Read] {
-                if self.fault.is_none() {
-                    self.sends[lane].push_signalled(opcode, Segment { address, len, key }, remote);
-                    self.ring(lane);
-                }
-            }
-        }
-        len
     }
 
     #[cold]
@@ -379,6 +362,21 @@ impl Link for VerbsLink {
                 self.ask_for_completion(lane);
             }
         }
+    }
+
+    /// Through each pair.
+    fn probe_with_full_packets(&mut self) -> u32 {
+        let (Keyed { address, key }, (remote, len)) =
+            (self.hardware.scratch.local(), self.full_packet);
+        for lane in [MESSAGE, BULK] {
+            for opcode in [Opcode::Write, Opcode::Read] {
+                if self.fault.is_none() {
+                    self.sends[lane].push_signalled(opcode, Segment { address, len, key }, remote);
+                    self.ring(lane);
+                }
+            }
+        }
+        len
     }
 
     fn shut(&mut self) {

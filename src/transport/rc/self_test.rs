@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Endpoint, Source, VerbsLink, VerbsNic};
+use super::{Endpoint, VerbsLink, VerbsNic};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::batch::{Batch, Grid};
 use crate::memory::span::Span;
@@ -14,7 +14,7 @@ use crate::sys::copy::copy_shared;
 use crate::sys::os::event::Epoll;
 use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::PortState;
-use crate::transport::{Direction, Keyed, Lane, Link, OneSided};
+use crate::transport::{Direction, Keyed, Lane, Link, OneSided, Source};
 
 /// For each step. A NIC takes microseconds, but the machine may be busy.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -233,7 +233,7 @@ impl State {
     pub fn lid(&self, nic: usize) -> u16 {
         match self.nics[nic].spec.link_layer {
             LinkLayer::InfiniBand => nic as u16 + 1,
-            LinkLayer::Ethernet => 0,
+            LinkLayer::Ethernet | LinkLayer::Efa => 0,
         }
     }
 
@@ -248,7 +248,7 @@ impl State {
         let (Nic { spec, gid_shift, .. }, [local, routable]) =
             (&self.nics[nic], Self::addresses(nic));
         let entry = |(index, value, kind)| GidInfo { index, value, kind, netdev: None };
-        if spec.link_layer == LinkLayer::InfiniBand {
+        if spec.link_layer != LinkLayer::Ethernet {
             return vec![entry((0, local, GidKind::InfiniBand))];
         }
         let table = [

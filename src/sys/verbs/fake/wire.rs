@@ -91,7 +91,7 @@ impl State {
                 LinkLayer::InfiniBand => {
                     path.peer_lid == self.lid(target) && has_gid != Some(false)
                 }
-                LinkLayer::Ethernet => has_gid == Some(true),
+                LinkLayer::Ethernet | LinkLayer::Efa => has_gid == Some(true),
             };
             let passes = !nic.is_lossy && !self.domains[self.pairs[from].domain].is_dead;
             (is_addressed && passes && nic.spec.network == self.nics[target].spec.network)

@@ -12,7 +12,6 @@ use crate::sys::os::{fork, is_out_of_descriptors};
 use crate::sys::verbs::info::choose_gid;
 use crate::sys::verbs::{GidInfo, GidKind, LinkLayer, NicInfo, NicLimits, PortInfo, PortState};
 
-const AMAZON_VENDOR_ID: u32 = 0x1d0f;
 const LINK_LAYER_ETHERNET: u8 = 2;
 
 /// Every RDMA device of this machine, sorted by name. One that cannot be used says why.
@@ -24,6 +23,7 @@ pub(crate) fn devices() -> Result<Vec<NicInfo>> {
             vendor_id: 0,
             part_id: 0,
             firmware: String::new(),
+            rdma_read: false,
             limits: NicLimits::default(),
             unsupported: Some(error.to_string()),
             ports: Vec::new(),
@@ -95,7 +95,10 @@ impl Listed<'_> {
         // SAFETY: As above.
         let (path, transport) = unsafe { (&(**self.0).ibdev_path, (**self.0).transport_type) };
         fork::watch();
-        Ok(Context { raw, name, sysfs: text(path).into(), transport, born: fork::generation() })
+        let (sysfs, born) = (text(path).into(), fork::generation());
+        let mut context = Context { raw, name, sysfs, transport, is_efa: false, born };
+        context.is_efa = context.attributes()?.vendor_id == NicInfo::AMAZON_VENDOR_ID;
+        Ok(context)
     }
 }
 
@@ -105,6 +108,7 @@ pub(super) struct Context {
     pub name: String,
     sysfs: PathBuf,
     transport: ffi::ibv_transport_type::Type,
+    is_efa: bool,
     /// The fork generation that opened it.
     born: u32,
 }
@@ -147,17 +151,20 @@ impl Context {
         }
     }
 
-    pub fn info(&self) -> Result<NicInfo> {
+    fn attributes(&self) -> Result<ffi::ibv_device_attr> {
         // SAFETY: The struct is plain integers.
         let mut device: ffi::ibv_device_attr = unsafe { mem::zeroed() };
         // SAFETY: The context is open and the struct is writable.
         check(unsafe { ffi::ibv_query_device(self.raw(), &mut device) }).map_err(|cause| {
             Error::new(ErrorKind::Verbs, format_args!("query {}", self.name), cause)
         })?;
+        Ok(device)
+    }
+
+    pub fn info(&self) -> Result<NicInfo> {
+        let device = self.attributes()?;
         let unsupported = match self.transport {
-            _ if device.vendor_id == AMAZON_VENDOR_ID => {
-                Some("EFA has no reliable connected queue pairs")
-            }
+            _ if self.is_efa => Some("EFA has no reliable connected queue pairs"),
             ffi::ibv_transport_type::IBV_TRANSPORT_IB => None,
             ffi::ibv_transport_type::IBV_TRANSPORT_IWARP => {
                 Some("iWARP connects only through the RDMA connection manager")
@@ -170,6 +177,7 @@ impl Context {
             vendor_id: device.vendor_id,
             part_id: device.vendor_part_id,
             firmware: text(&device.fw_ver),
+            rdma_read: device.max_sge_rd > 0 || !self.is_efa,
             limits: NicLimits {
                 max_registration_bytes: device.max_mr_size,
                 max_registrations: limit(device.max_mr),
@@ -201,6 +209,7 @@ impl Context {
             rate => rate.ok(),
         };
         let link_layer = match port.link_layer {
+            _ if self.is_efa => LinkLayer::Efa,
             LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
             _ => LinkLayer::InfiniBand,
         };
@@ -235,7 +244,7 @@ impl Context {
         }
         let attribute = |name| self.port_file(port, &format!("gid_attrs/{name}/{index}"));
         let kind = match link_layer {
-            LinkLayer::InfiniBand => GidKind::InfiniBand,
+            LinkLayer::InfiniBand | LinkLayer::Efa => GidKind::InfiniBand,
             LinkLayer::Ethernet if attribute("types")? == "RoCE v2" => GidKind::RoceV2,
             LinkLayer::Ethernet => GidKind::RoceV1,
         };
