@@ -15,6 +15,7 @@ mod rights;
 pub(crate) mod room;
 pub(crate) mod segments;
 pub(crate) mod span;
+mod spare;
 pub(crate) mod window;
 
 pub use plan::{Pages, Plan};

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Repeat};
+use super::spare::{Kept, Spare};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::copy::with_wide_vectors;
 
@@ -20,6 +21,9 @@ const CHUNK_PAGES: usize = 1024;
 /// A cut never leaves less of a piece than this. Some NICs deliver shorter reads with the CPU,
 /// which cannot write GPU memory.
 pub(crate) const MIN_TAIL_BYTES: u64 = 128;
+
+static SPARE_PAIRS: Spare<[u32; 2]> = Spare::new();
+static SPARE_RANGES: Spare<Piece> = Spare::new();
 
 /// Many pieces to copy from a source to a destination, as one submission and one token.
 ///
@@ -52,8 +56,8 @@ pub struct Pages {
 
 #[derive(Clone)]
 enum List {
-    Pages(Pages, Arc<Vec<[u32; 2]>>, [u32; 2]),
-    Ranges(Arc<Vec<Piece>>),
+    Pages(Pages, Arc<Kept<[u32; 2]>>, [u32; 2]),
+    Ranges(Arc<Kept<Piece>>),
 }
 
 /// A plan, with what is known about it as a whole.
@@ -104,7 +108,7 @@ impl Pages {
         check_listed(source.len())?;
         let Grid { source_stride, destination_stride, len, .. } = self.grid;
         let is_dense = source_stride == len && destination_stride == len;
-        let mut pairs = room_for(source.len())?;
+        let mut pairs = room_for(&SPARE_PAIRS, source.len())?;
         let (mut highest, mut runs) = ([0; 2], source.len() as u64);
         with_wide_vectors(
             #[inline(always)]
@@ -126,7 +130,7 @@ impl Pages {
         self.finish(Arc::new(pairs), highest, runs)
     }
 
-    fn finish(self, pairs: Arc<Vec<[u32; 2]>>, highest: [u32; 2], runs: u64) -> Result<Plan> {
+    fn finish(self, pairs: Arc<Kept<[u32; 2]>>, highest: [u32; 2], runs: u64) -> Result<Plan> {
         let reach = self.reach(pairs.len(), highest).filter(Reach::is_sane).ok_or_else(too_far)?;
         let list = List::Pages(self, pairs, highest);
         Ok(Plan(Arc::new(Shape { list, runs, reach, shortest_bytes: self.grid.len })))
@@ -176,13 +180,11 @@ fn too_far() -> Error {
     invalid("an offset or its total length overflows 2^60")
 }
 
-fn room_for<T>(count: usize) -> Result<Vec<T>> {
-    let mut list = Vec::new();
-    list.try_reserve_exact(count).map_err(|_| {
+fn room_for<T>(spare: &'static Spare<T>, count: usize) -> Result<Kept<T>> {
+    spare.take(count).ok_or_else(|| {
         let cause = format!("there is not enough memory for its {count} pieces");
         Error::new(ErrorKind::OutOfMemory, "make a plan", cause)
-    })?;
-    Ok(list)
+    })
 }
 
 fn check_listed(count: usize) -> Result<()> {
@@ -212,7 +214,7 @@ impl Plan {
     pub fn ranges(ranges: impl IntoIterator<Item = (u64, u64, u64)>) -> Result<Self> {
         let ranges = ranges.into_iter();
         check_listed(ranges.size_hint().0)?;
-        let mut pieces = room_for::<Piece>(ranges.size_hint().0)?;
+        let mut pieces = room_for(&SPARE_RANGES, ranges.size_hint().0)?;
         let mut reach = Reach::default();
         for (listed, (source, destination, len)) in ranges.enumerate() {
             check_listed(listed + 1)?;
