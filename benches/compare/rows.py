@@ -139,6 +139,10 @@ def gpu(programs: Programs) -> list[Row]:
         work = f"{kv_work(page, min(320, page // 64), op)} --device cuda {more}".strip()
         return replace(kv_peer("NIXL", "nixl-cu13", work), name=name)
 
+    over_tcp = f"kv --transport tcp {kv_work(4096, 320)}"
+    cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
+    near, far = ",".join(cores[-4:]), ",".join(cores[-8:-4])
+    four = ours(f"{over_tcp} --nic tcp --core {near} --peer-core {far}")
     to_host = [
         nixl(f"NIXL {way}", 32768, op, "--peer-device cpu")
         for way, op in (("out", "write"), ("in", "read"))
@@ -152,7 +156,8 @@ def gpu(programs: Programs) -> list[Row]:
             )
             for page in PAGES[:2]
         ),
-        Row("gpu-tcp", "gpu", [ours(f"kv --transport tcp {kv_work(4096, 320)}")]),
+        Row("gpu-tcp", "gpu", [ours(over_tcp)]),
+        Row("gpu-tcp-4", "gpu", [four, replace(ours(over_tcp), name="one")]),
         Row("gpu-latency", "gpu", [ours("latency --transport shm --iters 1000")]),
         Row("gpu-kernels", "gpu", [runners.kernel_speeds(programs.tests)], is_paired=False),
     ]

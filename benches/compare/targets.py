@@ -171,6 +171,9 @@ def gpu() -> list[Target]:
             "8 B one way between GPU buffers", "gpu-latency", "p50_us", "the budget", message, 1
         ),
         floor("GPU to GPU over TCP, 4 KiB", "gpu-tcp", "a raw socket", 0.8),
+        Target(
+            "The same with four pollers", "gpu-tcp-4", "gb_per_s", "one", of("one", "gb_per_s"), 3
+        ),
         share("Gather to pinned memory, 4 KiB", "gather to host, 4096 B pages", 0.85),
         share("The slowest of 40 reductions", "slowest reduction", 0.8),
     ]
