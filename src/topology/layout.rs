@@ -195,6 +195,8 @@ fn wishes(topology: &Topology, settings: &Settings) -> Result<Vec<Wish>> {
     if wishes.len() > 1 {
         wishes.retain(|wish| wish.subject != Subject::Nothing);
     }
+    let unplaced: Vec<_> = wishes.iter().filter(|wish| wish.core.is_none()).cloned().collect();
+    wishes.extend(spares(&unplaced, &settings.cores));
     wishes.sort_by_key(Wish::is_spare);
     let unplaced = wishes.iter_mut().filter(|wish| wish.core.is_none());
     unplaced.zip(settings.cores.iter().cycle()).for_each(|(wish, &core)| wish.core = Some(core));
@@ -239,17 +241,22 @@ fn wishes_of(topology: &Topology, settings: &Settings, nic: &Nic) -> Result<Vec<
             wishes.push(Wish { subject, core, idle, group, node, named });
         }
     }
-    // A NIC has one poller. Shared memory and TCP can use the cores that are left over.
-    let spare = nic.cores.get(wishes.len()..).unwrap_or_default();
-    for wish in wishes.clone() {
+    wishes.extend(spares(&wishes, &nic.cores));
+    Ok(wishes)
+}
+
+/// A NIC has one poller. Shared memory and TCP get more, on the cores that these wishes leave over.
+fn spares(wishes: &[Wish], cores: &[usize]) -> Vec<Wish> {
+    let mut spares = Vec::new();
+    for wish in wishes {
         let Subject::Transport(transport, _) = wish.subject else { continue };
-        wishes.extend((1..).zip(spare).map(|(index, &core)| Wish {
+        spares.extend((1..).zip(cores.iter().skip(wishes.len())).map(|(index, &core)| Wish {
             subject: Subject::Transport(transport, index),
             core: Some(core),
             ..wish.clone()
         }));
     }
-    Ok(wishes)
+    spares
 }
 
 /// Finds or adds the poller that serves a wish.

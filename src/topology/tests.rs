@@ -242,6 +242,8 @@ fn shm_and_tcp_take_the_cores_that_their_entry_has_to_spare() {
     assert_eq!(cores(with([nic("shm,tcp").cores([4, 5])])), [[4], [5]]);
     assert_eq!(cores(with([nic("shm,tcp").cores([4, 5, 6])])), [[4, 6], [5, 6]]);
     assert_eq!(cores(with([nic("mlx5_0,shm").cores([4, 5, 6])])), [vec![5, 6], vec![4]]);
+    let by_key = with([nic("tcp"), nic("mlx5_0")]).set("core", "4-7").unwrap();
+    assert_eq!(cores(by_key), [vec![4], vec![4, 6, 7]]);
     let inline = model.layout(with([nic("tcp").cores([4, 5])]).drive(Drive::Inline)).unwrap();
     assert_eq!(inline.tcp_pollers, [0]);
     fails(model.layout(with([nic("tcp").cores(0..17)])), ErrorKind::Config, "at most 16");
