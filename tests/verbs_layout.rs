@@ -50,7 +50,7 @@ mod generated;
 
 /// What the C compiler has against these facts.
 fn objections(facts: &[(String, i64)]) -> Option<String> {
-    let mut source = "#include <infiniband/verbs.h>\n".to_owned();
+    let mut source = "#include <infiniband/mlx5dv.h>\n".to_owned();
     // rdma-sys's name for a union that has none in C.
     source += "#define imm_data_invalidated_rkey_union imm_data\n";
     for (expression, value) in facts {
@@ -80,6 +80,25 @@ fn every_size_offset_and_constant_is_that_of_the_header() {
     if let Some(objections) = objections(&facts) {
         panic!("{objections}");
     }
+}
+
+/// These are declared in src/sys/verbs/ibv/{mlx5dv,thread_domain}.rs, which assert their sizes.
+#[test]
+fn what_direct_posting_reads_lies_where_the_headers_have_it() {
+    let before_context = |field| {
+        format!("offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {field})")
+    };
+    let facts = [
+        (before_context("alloc_parent_domain"), 208),
+        (before_context("dealloc_td"), 200),
+        (before_context("alloc_td"), 192),
+        ("sizeof(struct ibv_parent_domain_init_attr)".into(), 48),
+        ("offsetof(struct mlx5dv_qp, bf.size)".into(), 48),
+        ("offsetof(struct mlx5dv_qp, comp_mask)".into(), 56),
+        ("offsetof(struct mlx5dv_cq, cqn)".into(), 32),
+        ("sizeof(struct mlx5dv_cq)".into(), 48),
+    ];
+    assert_eq!(objections(&facts), None);
 }
 
 #[test]

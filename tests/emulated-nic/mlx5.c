@@ -6,6 +6,8 @@
 enum {
     // A page of the BAR has two doorbell registers, and each QP of a context has its own.
     DOORBELLS = 512,
+    // The first ones are for thread domains, whose QPs share one. libmlx5 takes a page too many.
+    DYNAMIC_DOORBELLS = 16,
     FIRST_REGISTER = 0x800,
     REGISTER_BYTES = 512,
     BLOCK = MLX5_SEND_WQE_BB,
@@ -18,6 +20,7 @@ static void open_context(void *reply) {
     struct mlx5_ib_alloc_ucontext_resp out = {.qp_tab_size = 1 << 17,
                                               .bf_reg_size = REGISTER_BYTES,
                                               .tot_bfregs = DOORBELLS,
+                                              .num_dyn_bfregs = DYNAMIC_DOORBELLS - 2,
                                               .cache_line_size = 64,
                                               .max_sq_desc_sz = MAX_WQE_BYTES,
                                               .max_rq_desc_sz = MAX_RECEIVE_BYTES,
@@ -75,8 +78,9 @@ static int create_qp(struct qp *qp, const void *request, void *reply) {
             is_taken[other->doorbell] = true;
     }
     bool *vacant = memrchr(is_taken, false, sizeof is_taken);
+    qp->shares_doorbell = in->flags & MLX5_QP_FLAG_BFREG_INDEX;
     if (!vacant) return ENOMEM;
-    qp->doorbell = vacant - is_taken;
+    qp->doorbell = qp->shares_doorbell ? in->bfreg_index : vacant - is_taken;
     // The index counts four registers to a page, of which libmlx5 uses two.
     ((struct mlx5_ib_create_qp_resp *)reply)->bfreg_index = qp->doorbell / 2 * 4 + qp->doorbell % 2;
     qp->user_index = in->uidx;
@@ -95,14 +99,20 @@ static int create_qp(struct qp *qp, const void *request, void *reply) {
 bool take_doorbell(struct qp *qp) {
     uint8_t *page = qp->object.context->bar + qp->doorbell / 2 * PAGE;
     uint8_t *first = page + FIRST_REGISTER + qp->doorbell % 2 * REGISTER_BYTES;
-    bool has_rung = false;
     for (uint8_t *half = first; half < first + REGISTER_BYTES; half += REGISTER_BYTES / 2) {
         // Relaxed: only a hint, which spares the poster's cache line.
         if (!__atomic_load_n((uint64_t *)half, __ATOMIC_RELAXED)) continue;
         // Acquire: libmlx5 has written the WQEs and the record before it rings.
         uint64_t control = __atomic_exchange_n((uint64_t *)half, 0, __ATOMIC_ACQUIRE);
-        has_rung |= (uint32_t)be64toh(control) >> 8 == qp->number;
+        qp->has_rung |= (uint32_t)be64toh(control) >> 8 == qp->number;
+        // The store may have hidden that of any QP of the thread domain.
+        if (qp->shares_doorbell) EACH(qp, other, QP) {
+            other->has_rung |=
+                other->object.context == qp->object.context && other->doorbell == qp->doorbell;
+        }
     }
+    bool has_rung = qp->has_rung;
+    qp->has_rung = false;
     return has_rung;
 }
 

@@ -106,6 +106,7 @@ struct qp {
     // Where the two rings and the doorbell record are, as for a CQ.
     uint64_t sq, rq, record;
     uint32_t number, sq_blocks, rq_entries, rq_stride, user_index, doorbell;
+    bool shares_doorbell, has_rung;
     // Whether short receives, and the answers to short READs, land inside their CQE.
     bool scatters_receives, scatters_reads;
     // All zero after a reset.

@@ -50,8 +50,7 @@ pub(crate) trait Device: Send + Sync {
         Err(io::Error::other(NOT_MLX5))
     }
 
-    /// Queues whose WQEs, doorbells and CQEs are our own work. A device makes these or the others,
-    /// never both.
+    /// Queues whose WQEs, doorbells and CQEs are our own work.
     fn direct_queues(self: Arc<Self>, _: &Shape) -> io::Result<Box<dyn Queues>> {
         Err(io::Error::other(NOT_MLX5))
     }

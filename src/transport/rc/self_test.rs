@@ -91,7 +91,8 @@ impl Loopback {
         let all = pattern(MESSAGES + MESSAGE_BYTES[4]);
         let message = |number: usize| &all[number..][..MESSAGE_BYTES[number % MESSAGE_BYTES.len()]];
         let (mut sent, mut taken) = (0, 0);
-        self.until(ACTION, |[near, far]| {
+        let mut step = |[near, far]: &mut [super::VerbsLink; 2]| -> Result<_> {
+            let taken_before = taken;
             while let Some(slot) = near.vacant(Lane::Message).filter(|_| sent < MESSAGES) {
                 let bytes = message(sent);
                 match bytes.split_first_chunk().filter(|_| sent % 2 == 0 && bytes.len() < 1024) {
@@ -108,8 +109,14 @@ impl Loopback {
                 far.release(Lane::Message);
                 taken += 1;
             }
-            Ok(taken == MESSAGES)
-        })
+            Ok((taken > taken_before).then_some(taken))
+        };
+        // Each message that arrives renews the patience.
+        let mut arrived = 0;
+        while arrived < MESSAGES {
+            self.until(ACTION, |links| Ok(step(links)?.inspect(|&all| arrived = all).is_some()))?;
+        }
+        Ok(())
     }
 
     /// Writes the first third of the memory to the second in reverse order, and reads that back

@@ -9,30 +9,42 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::domain::Domain;
 use super::mlx5dv::Mlx5;
 use super::queues::RealQueues;
+use super::thread_domain::ThreadDomain;
 use crate::sys::verbs::mlx5::wqe::BLOCK_BYTES;
-use crate::sys::verbs::mlx5::{CompletionRing, Doorbell, QueuePair, ReceiveRing, SendRing};
+use crate::sys::verbs::mlx5::{CompletionRing, Doorbell, QueuePair, ReceiveRing, SendRing, Turn};
 use crate::sys::verbs::provider::{Path, Queues, Refused, Shape, Stopper};
 use crate::sys::verbs::work::{Completion, ReceiveRequest, SendRequest};
 
-/// The rings come first, so that they are dropped before their memory.
+/// Its fields are in the order in which they must be dropped.
 pub(super) struct DirectQueues {
     pairs: Box<[QueuePair]>,
     completions: CompletionRing,
     stopper: Arc<DirectStopper>,
     verbs: RealQueues,
+    _thread_domain: Option<ThreadDomain>,
 }
 
 impl DirectQueues {
     pub fn new(domain: Arc<Domain>, shape: &Shape) -> io::Result<Self> {
         let mlx5 = Mlx5::of(&domain.context)?;
-        let verbs = RealQueues::new(domain.clone(), shape)?;
+        // SAFETY: The device is mlx5.
+        let thread_domain = unsafe { ThreadDomain::new(domain.clone()) }.inspect_err(|cause| {
+            tracing::info!(nic = domain.context.name, %cause, "a link goes without BlueFlame");
+        });
+        let (thread_domain, turn) = (thread_domain.ok(), Turn::default());
+        let pd = thread_domain.as_ref().map_or(domain.raw(), ThreadDomain::raw);
+        // SAFETY: The thread domain is dropped last.
+        let verbs = unsafe { RealQueues::in_parent(pd, domain, shape) }?;
         let unknown = |what| io::Error::other(format!("its {what} has a form that is not known"));
         let pair = |pair: usize| {
             // SAFETY: The QP is new, outlives the rings, and is never posted to through libmlx5.
             unsafe {
                 let qp = mlx5.qp(verbs.raw_pair(pair))?;
-                let register = (qp.register, qp.half_register_bytes as usize);
-                let doorbell = Doorbell::new(qp.records.add(1), register, &domain.registers);
+                // Without a thread domain, other threads have the same register.
+                let half_bytes =
+                    thread_domain.as_ref().map_or(0, |_| qp.half_register_bytes as usize);
+                let doorbell =
+                    Doorbell::new(qp.records.add(1), qp.register, half_bytes, turn.clone());
                 let send =
                     SendRing::new(qp.send.start, qp.send.count, verbs.number(pair), doorbell);
                 let send = send.filter(|_| qp.send.stride as usize == BLOCK_BYTES);
@@ -50,7 +62,7 @@ impl DirectQueues {
         let completions = unsafe { CompletionRing::new(mlx5.cq(verbs.raw_completions())?) };
         let completions = completions.ok_or_else(|| unknown("completion queue"))?;
         let stopper = Arc::new(DirectStopper { verbs: verbs.stopper(), is_reset: false.into() });
-        Ok(Self { pairs, completions, stopper, verbs })
+        Ok(Self { pairs, completions, stopper, verbs, _thread_domain: thread_domain })
     }
 }
 

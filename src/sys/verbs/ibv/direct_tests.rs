@@ -12,7 +12,7 @@ use super::mlx5dv::{Mlx5, QpLayout};
 use super::queues::RealQueues;
 use crate::sys::verbs::LinkLayer;
 use crate::sys::verbs::mlx5::tests::{Plain, PlainQp, register};
-use crate::sys::verbs::mlx5::{CompletionRing, CqLayout, Registers};
+use crate::sys::verbs::mlx5::{CompletionRing, CqLayout, Turn};
 use crate::sys::verbs::provider::{GlobalRoute, PairShape, Path, Queues, Shape};
 use crate::sys::verbs::work::{
     Access, Completion, Opcode, ReceiveRequest, Segment, SendFlags, SendRequest,
@@ -81,7 +81,7 @@ impl Twins {
         };
         assert!(!region.is_null());
         let sizes = [theirs.send.count, theirs.receive.count];
-        let ours = PlainQp::new(queues.number(0), sizes, &spare[0], &Registers::default());
+        let ours = PlainQp::new(queues.number(0), sizes, &spare[0], &Turn::default());
         Self {
             queues,
             theirs,

@@ -5,13 +5,10 @@ use std::ptr::NonNull;
 
 use super::context::{Context, created};
 use super::ffi;
-use crate::sys::verbs::mlx5::Registers;
 
 pub(super) struct Domain {
     raw: NonNull<ffi::ibv_pd>,
     pub context: Context,
-    /// Those of the context, which has no other domain.
-    pub registers: Registers,
 }
 
 // SAFETY: libibverbs allows every call on a protection domain from any thread.
@@ -23,7 +20,7 @@ impl Domain {
     pub fn new(context: Context) -> io::Result<Self> {
         // SAFETY: The context is open.
         let raw = created(unsafe { ffi::ibv_alloc_pd(context.raw()) })?;
-        Ok(Self { raw, context, registers: Registers::default() })
+        Ok(Self { raw, context })
     }
 
     pub fn raw(&self) -> *mut ffi::ibv_pd {

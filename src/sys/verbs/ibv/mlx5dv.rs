@@ -34,6 +34,8 @@ pub(super) struct QpLayout {
     pub extensions: u64,
 }
 
+const _: () = assert!(size_of::<QpLayout>() == 64 && size_of::<CqLayout>() == 48);
+
 /// The start of `mlx5dv_obj`: for a QP and for a CQ, the object and where to describe it.
 type Objects = [[*mut c_void; 2]; 2];
 

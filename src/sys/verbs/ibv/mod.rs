@@ -13,6 +13,7 @@ mod mlx5dv;
 mod queues;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
+mod thread_domain;
 
 #[cfg(feature = "verbs-dlopen")]
 use loaded as ffi;

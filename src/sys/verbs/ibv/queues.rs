@@ -35,6 +35,18 @@ unsafe impl Send for RealQueues {}
 
 impl RealQueues {
     pub fn new(domain: Arc<Domain>, shape: &Shape) -> io::Result<Self> {
+        // SAFETY: They keep the domain.
+        unsafe { Self::in_parent(domain.raw(), domain, shape) }
+    }
+
+    /// # Safety
+    ///
+    /// `pd` is the domain or a parent domain of it, and outlives these.
+    pub unsafe fn in_parent(
+        pd: *mut ffi::ibv_pd,
+        domain: Arc<Domain>,
+        shape: &Shape,
+    ) -> io::Result<Self> {
         let context = domain.context.raw();
         let mut this = Self {
             pairs: [ptr::null_mut(); 2],
@@ -55,7 +67,7 @@ impl RealQueues {
         })?
         .as_ptr();
         for (pair, wanted) in shape.pairs.iter().enumerate() {
-            this.create_pair(pair, shape.cookie, wanted)?;
+            this.create_pair((pd, pair), shape.cookie, wanted)?;
             let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
             *this.commands.pairs() = this.pairs;
             this.commands.modify(pair, State::IBV_QPS_INIT, mask, |to| {
@@ -80,7 +92,12 @@ impl RealQueues {
     }
 
     /// No query gives a device's inline limit, so this asks for less until it is granted.
-    fn create_pair(&mut self, pair: usize, cookie: usize, wanted: &PairShape) -> io::Result<()> {
+    fn create_pair(
+        &mut self,
+        (pd, pair): (*mut ffi::ibv_pd, usize),
+        cookie: usize,
+        wanted: &PairShape,
+    ) -> io::Result<()> {
         let mut inline_bytes = wanted.inline_bytes;
         loop {
             let mut attributes = ffi::ibv_qp_init_attr {
@@ -100,7 +117,7 @@ impl RealQueues {
                 sq_sig_all: 0,
             };
             // SAFETY: The domain and the completion queue are alive.
-            let made = unsafe { ffi::ibv_create_qp(self.commands.domain.raw(), &mut attributes) };
+            let made = unsafe { ffi::ibv_create_qp(pd, &mut attributes) };
             match created(made) {
                 Ok(made) => {
                     self.pairs[pair] = made.as_ptr();

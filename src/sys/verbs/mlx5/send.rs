@@ -91,11 +91,8 @@ impl SendRing {
             let (place, blocks) = (self.place(first), usize::from(self.next.wrapping_sub(first)));
             // As with libmlx5, a bare control segment is only rung.
             let is_lone = last == self.block(place) && *last.add(wqe::SEGMENTS_AT) > 1;
-            if is_lone && place + blocks <= self.ids.len() {
-                self.doorbell.ring_with(self.next, last, blocks);
-            } else {
-                self.doorbell.ring(self.next, last);
-            }
+            let is_whole = place + blocks <= self.ids.len();
+            self.doorbell.ring(self.next, last, if is_lone && is_whole { blocks } else { 0 });
         }
         rest.is_null()
     }
@@ -178,7 +175,7 @@ impl SendRing {
                 to.add(8).copy_from_nonoverlapping(payload.as_ptr(), payload.len());
             }
             to.cast::<u64>().write_unaligned(head);
-            self.doorbell.ring_with(self.next, wqe, blocks);
+            self.doorbell.ring(self.next, wqe, blocks);
         }
         true
     }

@@ -42,12 +42,12 @@ pub struct PlainQp {
 }
 
 impl PlainQp {
-    pub fn new(qpn: u32, [blocks, receives]: [u32; 2], register: &Plain, all: &Registers) -> Self {
+    pub fn new(qpn: u32, [blocks, receives]: [u32; 2], register: &Plain, turn: &Turn) -> Self {
         let send = Plain::new(blocks as usize * BLOCK_BYTES);
         let (receive, records) = (Plain::new(receives as usize * 16), Plain::new(8));
         // SAFETY: The memory is new and aligned. Tests keep the register.
         let rings = unsafe {
-            let doorbell = Doorbell::new(records.at(4), (register.at(0), HALF_BYTES), all);
+            let doorbell = Doorbell::new(records.at(4), register.at(0), HALF_BYTES, turn.clone());
             QueuePair {
                 send: SendRing::new(send.at(0), blocks, qpn, doorbell).unwrap(),
                 receive: ReceiveRing::new(receive.at(0), receives, 16, records.at(0)).unwrap(),
@@ -99,9 +99,9 @@ fn copied(register: &Plain, wqe: &[u8]) -> [usize; 2] {
 }
 
 #[test]
-fn a_lone_wqe_goes_through_a_register_only_while_no_other_qp_has_that() {
-    let (register, all) = (register(), Registers::default());
-    let mut qp = PlainQp::new(5, [64, 1], &register, &all);
+fn a_lone_wqe_goes_through_the_half_of_the_register_whose_turn_it_is() {
+    let (register, turn) = (register(), Turn::default());
+    let mut qp = PlainQp::new(5, [64, 1], &register, &turn);
     let mut ring = |count, len| {
         let start = u32::from_be_bytes(qp.records.bytes()[4..].try_into().unwrap()) as usize;
         let flags = SendFlags::INLINE | SendFlags::SIGNALLED;
@@ -112,9 +112,8 @@ fn a_lone_wqe_goes_through_a_register_only_while_no_other_qp_has_that() {
     assert_eq!(ring(1, 236), [0, 256]);
     assert_eq!(ring(1, 237), [8, 0]);
     assert_eq!(ring(2, 44), [0, 8]);
-    let other = PlainQp::new(6, [64, 1], &register, &all);
-    assert_eq!(ring(1, 44), [8, 0]);
-    drop(other);
+    assert!(PlainQp::new(6, [64, 1], &register, &turn).send(&[]));
+    register.clear();
     assert_eq!(ring(1, 44), [0, 64]);
 }
 
@@ -188,7 +187,7 @@ impl PlainCq {
 fn data_inside_a_cqe_reach_their_receive_or_read_and_nothing_beside_it() {
     for (entry_bytes, most) in [(64, 32), (128, 64)] {
         let (register, mut cq) = (register(), PlainCq::new(entry_bytes));
-        let mut qp = PlainQp::new(5, [8, 2], &register, &Registers::default());
+        let mut qp = PlainQp::new(5, [8, 2], &register, &Turn::default());
         for len in 1..=most {
             let data = Vec::from_iter(1..=len as u8);
             let expected = [&data[..], &vec![0; 80 - len]].concat();
@@ -215,7 +214,7 @@ fn data_inside_a_cqe_reach_their_receive_or_read_and_nothing_beside_it() {
 #[test]
 fn a_full_ring_refuses_until_a_completion_frees_it() {
     let (register, mut cq) = (register(), PlainCq::new(64));
-    let mut qp = PlainQp::new(5, [8, 1], &register, &Registers::default());
+    let mut qp = PlainQp::new(5, [8, 1], &register, &Turn::default());
     // Two blocks each.
     assert!(!qp.post(5, Opcode::Write, SendFlags::INLINE, &mut [1; 60]));
     let full = qp.send.bytes().to_vec();
@@ -233,7 +232,7 @@ fn a_full_ring_refuses_until_a_completion_frees_it() {
 #[test]
 fn a_cqe_of_another_qp_or_an_unknown_kind_breaks_the_cq() {
     let register = register();
-    let mut qp = PlainQp::new(5, [8, 1], &register, &Registers::default());
+    let mut qp = PlainQp::new(5, [8, 1], &register, &Turn::default());
     for cqe in [(0, 6, 0), (5, 5, 0)] {
         assert!(PlainCq::new(64).complete(&mut qp, cqe, &[]).is_none());
     }
@@ -242,7 +241,7 @@ fn a_cqe_of_another_qp_or_an_unknown_kind_breaks_the_cq() {
 #[test]
 fn arming_names_the_cq_the_next_cqe_and_the_count_of_events() {
     let (register, mut cq) = (register(), PlainCq::new(64));
-    let mut qp = PlainQp::new(5, [8, 1], &register, &Registers::default());
+    let mut qp = PlainQp::new(5, [8, 1], &register, &Turn::default());
     assert!(qp.send(&[]) && cq.complete(&mut qp, (0, 5, 0), &[]).is_some());
     cq.ring.arm(6);
     assert_eq!(cq.words.bytes()[4..8], [0x20, 0, 0, 1]);

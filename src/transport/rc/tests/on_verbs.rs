@@ -195,6 +195,15 @@ mod emulated {
         }
     }
 
+    /// It has 16 registers for thread domains.
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn direct_links_work_with_a_register_of_their_own_and_with_none_left() {
+        let devices = Devices::open(&VerbsSettings { direct: true, ..cramped() });
+        let rigs = Vec::from_iter((0..18).map(|seed| Rig::new(&devices, seed)));
+        rigs.into_iter().step_by(17).for_each(cases::slots_arrive_whole_and_in_order);
+    }
+
     #[test]
     #[ignore = "needs an RDMA device"]
     fn a_target_that_stops_keeps_part_of_a_write() {
@@ -250,7 +259,7 @@ mod in_guest {
 
 fn open(name: &str, port: u8, settings: &VerbsSettings) -> crate::Result<Arc<VerbsNic>> {
     let direct = std::env::var_os("SPINLANE_TEST_DIRECT").is_some_and(|value| value == "1");
-    let settings = VerbsSettings { direct, ..settings.clone() };
+    let settings = VerbsSettings { direct: direct || settings.direct, ..settings.clone() };
     let nic = VerbsNic::on(crate::sys::verbs::open(name)?, port, &settings)?;
     self_test(&nic).map(|()| nic)
 }
