@@ -16,7 +16,7 @@ COMPARE = .cache/bench/venv/bin/python -m benches.compare
 .PHONY: help demo test test-host test-loom test-verbs test-verbs-ci test-gpu lint
 .PHONY: test-mlx5 test-mlx5-current test-dlopen test-valgrind bindings
 .PHONY: install-c header test-c test-python test-servers test-servers-ci public-api
-.PHONY: bench bench-gpu
+.PHONY: bench bench-gpu test-nixl wheel
 .NOTPARALLEL:
 
 # Valgrind runs one thread at a time, and without fair turns one that spins keeps the rest waiting.
@@ -34,6 +34,8 @@ help:
 	@echo 'make test-gpu   the tests that need a GPU'
 	@echo 'make test-python  ruff, mypy and pytest on the wheel; downloads PyTorch and a small model'
 	@echo 'make test-servers  released vLLM and SGLang on the CPU; downloads them, and takes SERVERS'
+	@echo 'make test-nixl  the NIXL back end on each release that it accepts; downloads them, and takes RELEASES'
+	@echo 'make wheel      build the wheel for manylinux_2_28 into target/wheels, and check it'
 	@echo 'make bench      measure beside the peers, and rewrite docs/performance.md; takes ROWS'
 	@echo 'make bench-gpu  the same for the GPU rows; MERGE takes in those of another machine'
 	@echo 'make lint       rustfmt, clippy on each feature set, rustdoc, licences, and the list of the public API'
@@ -63,6 +65,15 @@ test-c:
 test-python:
 	@.ci/setup build lint python
 	.ci/python
+
+test-nixl:
+	@.ci/setup build lint python
+	.ci/python tests/python/test_nixl.py
+	.ci/nixl $(RELEASES)
+
+wheel:
+	@.ci/setup build python
+	.ci/wheel
 
 test-servers:
 	@.ci/setup build python

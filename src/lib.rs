@@ -28,6 +28,8 @@ pub mod gpu;
 mod local;
 mod memory;
 pub mod metrics;
+#[cfg(feature = "python")]
+mod nixl;
 mod op;
 mod peer;
 mod port;

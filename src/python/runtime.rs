@@ -119,6 +119,7 @@ pub fn close_all(py: Python<'_>) {
     let runtimes = lock(&RUNTIMES).all();
     py.detach(|| {
         runtimes.iter().for_each(|runtime| runtime.close());
+        crate::nixl::close_all();
         Background::current().inspect(|background| background.flush(EXIT_PATIENCE));
     });
 }

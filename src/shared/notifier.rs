@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::error::Result;
 use crate::sync::bell::Bell;
@@ -36,6 +37,12 @@ impl Notifier {
         let fd = EventFd::new()?;
         fd.ring();
         Ok(Self(Arc::new(Shared { bell: Bell::new(), fd, fork: fork::generation() })))
+    }
+
+    /// Sleeps until it is readable, for a thread that has no event loop, and says whether it is.
+    /// A signal may end the wait early.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        self.0.fd.wait(timeout)
     }
 
     /// Makes it unreadable until the next news. In a forked child it does nothing.

@@ -5,6 +5,7 @@
 //!
 //! Everything here is cold, and is plain data owned by its caller.
 
+mod address;
 mod claim;
 mod cores;
 mod layout;
@@ -17,6 +18,7 @@ mod select;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 
+pub use address::host_address;
 pub(crate) use cores::allowed_cores;
 pub use cores::pin_current_thread;
 pub(crate) use layout::{Layout, NicChoice, PollerChoice, layout};

@@ -25,7 +25,7 @@ const LAYERS: [&[&str]; 10] = [
 const CORE: [&str; 8] = ["port", "control", "worker", "conn", "rail", "op", "shared", "transport"];
 /// Modules that still have an import circle, or a type whose methods lie in several files.
 const TANGLED: &[&str] = &["gpu"];
-const BINDINGS: [&str; 3] = ["bin", "capi", "python"];
+const BINDINGS: [&str; 4] = ["bin", "capi", "nixl", "python"];
 /// The bindings may use their public items, and no others.
 const PUBLIC_MODULES: [&str; 4] = ["config", "gpu", "metrics", "topology"];
 const SYSTEM_CRATES: [&str; 5] = ["libc", "rustix", "rdma_sys", "libloading", "cudarc"];
@@ -88,7 +88,7 @@ fn offences(file: &File, public: &HashSet<&str>) -> Vec<String> {
             [name, ..] => (name, public.contains(&**name)),
             [] => continue,
         };
-        if BINDINGS.contains(&top) && name != top && !is_public {
+        if BINDINGS.contains(&top) && !BINDINGS.contains(&&**name) && !is_public {
             found.push(format!("uses something of crate::{name} that is not public"));
         } else if layer(name) > layer(top) {
             found.push(format!("uses crate::{name}, which lies above {top}"));

@@ -29,7 +29,7 @@ background = ThreadPoolExecutor(64)
 
 
 class Server(Process):
-    """`role` is single, prefill or decode. With `launcher` it is the command for Mooncake."""
+    """`role` is single, prefill or decode. `launcher` is True for Mooncake's command, or "nixl"."""
 
     def __init__(
         self, folder, role, *options, model=MODEL, launcher=False, connector=None,
@@ -39,7 +39,8 @@ class Server(Process):
         self.url = f"http://{host}:{self.port}"
         self.folder = folder / f"{role}-{self.port}"
         self.folder.mkdir()
-        command = [sys.executable, *(["-m", "spinlane.mooncake"] if launcher else [])]
+        module = "spinlane.nixl" if launcher == "nixl" else "spinlane.mooncake"
+        command = [sys.executable, *(["-m", module] if launcher else [])]
         command += [Path(sys.executable).with_name("vllm"), "serve", model]
         command += ["--served-model-name=m", f"--host={host}", f"--port={self.port}"]
         command += ["--dtype=float32", "--enforce-eager", "--max-model-len=2048", "--block-size=32"]
@@ -58,6 +59,8 @@ class Server(Process):
             "PYTHONPATH": ":".join([str(Path(__file__).with_name("vllm_plugins")), *sys.path]),
             "VLLM_HOST_IP": host,
             "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(self.bootstrap_port),
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.bootstrap_port),
             "VLLM_CACHE_ROOT": str(MODEL.with_name("vllm-cache")),
             "SPINLANE_TEST_FOLDER": "" if role == "single" else str(self.folder),
         }

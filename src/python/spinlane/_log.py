@@ -1,5 +1,6 @@
 """The thread that passes the engine's records to the logger "spinlane", as they happen."""
 
+import functools
 import logging
 import sys
 import threading
@@ -14,6 +15,16 @@ _plain = logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s")
 
 def start() -> None:
     threading.Thread(target=_run, name="spinlane-log", daemon=True).start()
+
+
+@functools.cache
+def show() -> None:
+    """Sends all records to standard error, for a launched program that knows nothing of them."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("spinlane[%(process)d] %(levelname)s: %(message)s"))
+    _logger.addHandler(handler)
+    _logger.setLevel(logging.INFO)
+    _logger.propagate = False
 
 
 def _run() -> None:

@@ -31,6 +31,12 @@ impl EventFd {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
+    /// Sleeps until it is readable, and says whether it is. A signal may end it early.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let mut set = [PollFd::new(&self.0, PollFlags::IN)];
+        matches!(poll(&mut set, Some(&timespec(timeout))), Ok(1))
+    }
+
     pub fn clear(&self) {
         // It fails only when there is nothing to clear.
         let _ = rustix::io::read(&self.0, &mut [0u8; 8]);

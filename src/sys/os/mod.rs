@@ -10,6 +10,7 @@ pub(crate) mod event;
 pub(crate) mod fork;
 pub(crate) mod futex;
 mod headroom;
+pub(crate) mod interfaces;
 pub(crate) mod memory;
 pub(crate) mod random;
 pub(crate) mod socket;

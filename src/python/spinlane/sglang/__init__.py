@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from ..mooncake import _launcher
+from ..nixl import _loader
 
 _FLAG = "--disaggregation-transfer-backend"
 _GET_CLASS = "sglang.srt.disaggregation.utils.get_kv_class"
@@ -37,6 +39,8 @@ def refuse(cause: str, remedy: str = _SAFE_WAY) -> NoReturn:
 
 def load() -> None:
     """The entry point, which SGLang calls in each of its processes."""
+    if os.environ.get("SGLANG_DISAGGREGATION_NIXL_BACKEND") == _loader.NAME:
+        refuse(*_loader.SGLANG_REFUSAL)
     is_named = _with_mooncake(sys.argv) != sys.argv
     if not is_named and not _launcher.is_active():
         return

@@ -1,9 +1,9 @@
 """What `mooncake.engine` resolves to under `python -m spinlane.mooncake`."""
 
-import logging
 from collections.abc import Sequence
 
 import spinlane.mooncake
+from spinlane._log import show
 from spinlane.sglang import refuse_own_backend
 from spinlane.vllm import refuse_own_connector
 
@@ -21,10 +21,4 @@ class TransferEngine(spinlane.mooncake.TransferEngine):
         return super().batch_register_memory(buffer_addresses, capacities, location)
 
 
-# The program knows nothing of this logger, and Mooncake too writes to standard error.
-_handler = logging.StreamHandler()
-_handler.setFormatter(logging.Formatter("spinlane[%(process)d] %(levelname)s: %(message)s"))
-_log = logging.getLogger("spinlane")
-_log.addHandler(_handler)
-_log.setLevel(logging.INFO)
-_log.propagate = False
+show()
