@@ -6,6 +6,7 @@ import sys
 import threading
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import zmq
@@ -19,8 +20,10 @@ from sglang_ranks import (
     PATIENCE_S,
     Server,
     ask,
+    kv_class,
     outcome,
     request,
+    rooms,
     send,
     until,
 )
@@ -253,6 +256,72 @@ def test_a_page_beyond_decodes_cache_is_not_written(pair):
     assert "Failed to send" in cause(halves.receivers[0])
     assert not any(tensor.any() for tensor in pair[1].ranks[0].kv)
     assert transfers(*pair)
+
+
+def lone_receiver(prefill, decode, room):
+    manager, address = decode.ranks[0].manager, f"127.0.0.1:{prefill.port}"
+    receiver = kv_class("receiver")(manager, address, room)
+    assert manager.try_ensure_parallel_info(address)
+    receiver.init(0)
+    until(lambda: receiver.poll() != KVPoll.Bootstrapping)
+    receiver.send_metadata(np.array(TARGET, np.int32), 2)
+    return receiver
+
+
+def remembers(prefill, room):
+    tables = [
+        table
+        for rank in prefill.ranks
+        for name in (
+            "request_status",
+            "transfer_infos",
+            "req_to_decode_prefix_len",
+            "failure_records",
+        )
+        for table in (getattr(rank.manager, name), rank.manager.engine.leases._rooms)
+    ]
+    return any(room in table for table in tables)
+
+
+@pytest.mark.parametrize("ranks", [{}, {"tp": 2}, {"pp": 2}], ids=str)
+def test_a_prefill_half_that_never_comes_fails_decodes_and_leaves_nothing(
+    server, monkeypatch, ranks
+):
+    monkeypatch.setattr("spinlane.sglang.backend._PAIRING_SECONDS", 0.2)
+    prefill, decode, room = server("prefill", **ranks), server("decode"), next(rooms)
+    assert "prefill half did not come within 0.2 s" in cause(lone_receiver(prefill, decode, room))
+    until(lambda: all(room in rank.manager.pairing._ended for rank in prefill.ranks))
+    until(lambda: not remembers(prefill, room))
+    assert "did not come" in cause(kv_class("sender")(prefill.ranks[0].manager, "", room))
+    assert transfers(prefill, decode)
+
+
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_a_prefill_half_that_has_ended_fails_decodes_at_once(pair, is_cleared):
+    room = next(rooms)
+    sender = kv_class("sender")(pair[0].ranks[0].manager, "", room)
+    sender.abort()
+    if is_cleared:
+        sender.clear()
+    assert outcome(lone_receiver(*pair, room)) == KVPoll.Failed
+    sender.clear()
+    until(lambda: not remembers(pair[0], room))
+
+
+def test_a_prefill_half_that_another_rank_has_failed_tells_decode(pair):
+    halves = request(*pair)
+    ask(halves, TARGET)
+    halves.senders[0].clear()
+    assert "prefill half has ended" in cause(halves.receivers[0])
+
+
+def test_a_recomputed_request_may_wait_in_decodes_queue(pair, monkeypatch):
+    monkeypatch.setattr(CommonKVManager, "submit_prefill_recompute", lambda *_: None)
+    pairing, room = pair[0].ranks[0].manager.pairing, next(rooms)
+    receiver = lone_receiver(*pair, room)
+    first = until(lambda: pairing._deadlines.get(room))
+    receiver.kv_mgr.submit_prefill_recompute(receiver, {})
+    until(lambda: pairing._deadlines[room] > first + 200)
 
 
 def test_a_lost_decode_frees_prefills_pages(pair):

@@ -37,10 +37,12 @@ from .channel import Channel
 from .figures import Figures
 from .grants import Lease
 from .memory import Copies
+from .pairing import Pairing
 from .rank import Rank, Session
 from .workers import Workers
 
 _PROTOCOL = "1"
+_ENDED = "the request's prefill half has ended"
 _PLACE = "the prefill rank that the bootstrap server names"
 # SGLang writes into the rest of a model's configuration, according to its own settings.
 _CONFIG_KEYS = [
@@ -59,6 +61,7 @@ _CONFIG_KEYS = [
 ]
 # How soon the control thread notices a teardown.
 _RECEIVE_SECONDS = 0.5
+_PAIRING_SECONDS = 60.0
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -153,13 +156,33 @@ def _lose(manager: Manager, channel: Channel) -> None:
                 manager.prefill_info_table.pop(ranks[0]["bootstrap_addr"], None)
 
 
+def _pairing() -> Pairing:
+    """SGLang's own limit for prefill's half holds for decode's too, if the operator has set it."""
+    limit = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT
+    longest = max(limit.get(), envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
+    return Pairing(limit.get() if limit.is_set() else _PAIRING_SECONDS, longest)
+
+
+def _give_up(manager: Manager, room: int, cause: str) -> None:
+    """Fails decode's half, and clears the room as prefill's half would have."""
+    sender = MooncakeKVSender(manager, "", room, req_has_disagg_prefill_dp_rank=True)
+    manager.conclude_failure(bootstrap_room=room, failure_reason=cause)
+    sender.clear()
+
+
 def _messages(manager: Manager) -> Iterator[list[bytes] | None]:
     """Gives the control thread each message's frames, and None whenever there are no more."""
     while True:
         for peer, frames, fields in manager.engine.channels.receive(_RECEIVE_SECONDS):
             manager.last_offer = peer, fields.get("grants", [])
+            if "recomputes" in fields:
+                with manager.pairing.lock:
+                    manager.pairing.be_patient(fields["recomputes"])
             if frames and not manager._handle_bootstrap_message(frames):
                 yield frames
+        with manager.pairing.lock:
+            for room, cause in manager.pairing.overdue():
+                _give_up(manager, room, cause)
         manager.engine.figures.log_if_due()
         yield None
 
@@ -169,6 +192,7 @@ class Manager(MooncakeKVManager):
     engine: Rank
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self.pairing = _pairing()
         super().__init__(*arguments, **keywords)
         self.failed_sessions = _NoBlacklist()
 
@@ -208,8 +232,19 @@ class Manager(MooncakeKVManager):
         session = info.mooncake_session_id = Session(info.mooncake_session_id)
         peer, offer = self.last_offer
         session.lease = Lease(peer, offer, self.engine.memory, self.engine.figures)
-        self.engine.leases.add(info.room, session.lease)
-        super()._on_transfer(info)
+        with self.pairing.lock:
+            self.engine.leases.add(info.room, session.lease)
+            super()._on_transfer(info)
+            # With `prefill_complete` decode asks only once prefill's half has told it to.
+            if self.deferred_bootstrap is None and (cause := self.pairing.ask(info.room)):
+                _give_up(self, info.room, cause)
+            elif self.request_status.get(info.room) == KVPoll.Failed:
+                self.conclude_failure(bootstrap_room=info.room, failure_reason=_ENDED)
+
+    def submit_prefill_recompute(self, kv_receiver: Receiver, payload: dict[str, Any]) -> None:
+        for info in kv_receiver.bootstrap_infos or []:
+            info["channel"].send_multipart([], recomputes=kv_receiver.bootstrap_room)
+        super().submit_prefill_recompute(kv_receiver, payload)
 
     def _queue_transfer_chunk(self, kv_chunk: Any) -> None:
         infos = list(self.transfer_infos.get(kv_chunk.room, {}).values())
@@ -260,6 +295,20 @@ class Manager(MooncakeKVManager):
 
 @_overriding
 class Sender(MooncakeKVSender):
+    def __init__(
+        self,
+        mgr: Manager,
+        bootstrap_addr: str,
+        bootstrap_room: int,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> None:
+        with mgr.pairing.lock:
+            cause = mgr.pairing.open(bootstrap_room, self)
+        super().__init__(mgr, bootstrap_addr, bootstrap_room, *arguments, **keywords)
+        if cause:
+            mgr.conclude_failure(bootstrap_room=bootstrap_room, failure_reason=cause)
+
     def _poll_with_status(self, check_status: Callable[[int], int]) -> int:
         status: int = super()._poll_with_status(check_status)
         if status == KVPoll.Failed and not self.kv_mgr.engine.leases.end(self.bootstrap_room):
@@ -269,9 +318,15 @@ class Sender(MooncakeKVSender):
 
     def clear(self) -> None:
         """SGLang frees the pages next, also when it was another rank that failed."""
+        manager, room = self.kv_mgr, self.bootstrap_room
         if self._owns_bootstrap_room:
-            self.kv_mgr.engine.leases.wait(self.bootstrap_room)
-        super().clear()
+            manager.engine.leases.wait(room)
+        with manager.pairing.lock:
+            status = manager.check_status(room)
+            if manager.deferred_bootstrap is None and status not in (KVPoll.Success, KVPoll.Failed):
+                manager.conclude_failure(bootstrap_room=room, failure_reason=_ENDED)
+            manager.pairing.close(room, self, None if status == KVPoll.Success else _ENDED)
+            super().clear()
 
 
 def _fail(receiver: Receiver, cause: str) -> None:
