@@ -1,4 +1,4 @@
-"""Rank 0 trains a model, and after each step writes its weights straight into every other rank's.
+"""Rank 0 trains a model, and after each step sends its weights straight into every other rank's.
 
 torchrun starts the processes, and its store carries the address.
 
@@ -8,7 +8,6 @@ Across hosts, give --host an address of rank 0 and every rank the same SPINLANE_
 """
 
 import argparse
-import hashlib
 import json
 import os
 import sys
@@ -16,11 +15,7 @@ import sys
 import torch
 import torch.distributed
 
-import spinlane
-
-# Signals: the trainer counts workers that are ready for new weights, and a worker counts updates.
-READY, ARRIVED = 0, 1
-TIMEOUT_S = 120
+from spinlane import weights
 
 
 def make_model(seed: int, device: torch.device) -> torch.nn.Module:
@@ -29,58 +24,44 @@ def make_model(seed: int, device: torch.device) -> torch.nn.Module:
     return torch.nn.Sequential(*layers).to(device, torch.bfloat16)
 
 
-def digest(model: torch.nn.Module) -> bytes:
-    weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
-    return hashlib.sha256(weights.view(torch.uint8).cpu().numpy()).digest()
+def answer(model: torch.nn.Module, device: torch.device) -> bytes:
+    return str(model(torch.ones(256, device=device, dtype=torch.bfloat16)).tolist()).encode()
 
 
 def train(
     options: argparse.Namespace, store: torch.distributed.Store, workers: int, device: torch.device
 ) -> bool:
     model = make_model(0, device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with spinlane.Engine(listen=f"{options.host}:0", transport=options.transport) as engine:
-        weights = engine.register(list(model.parameters()))
-        store.set("spinlane/trainer", engine.address)
-        peers = [engine.accept(TIMEOUT_S) for _ in range(workers)]
-        remotes = [
-            peer.remote(spinlane.Descriptor(peer.receive_bytes(TIMEOUT_S))) for peer in peers
-        ]
-        writes = [spinlane.Write(remote, weights, signal=ARRIVED) for remote in remotes]
-
-        verified = True
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    verified = True
+    with weights.Sender(
+        f"{options.host}:0", servers=workers, transport=options.transport
+    ) as sender:
+        store.set("trainer", sender.address)
         for step in range(1, options.steps + 1):
             batch = torch.randn(16, 256, device=device, dtype=torch.bfloat16)
             optimizer.zero_grad()
             (model(batch) - batch).square().sum(dim=1).mean().backward()
             optimizer.step()
-            engine.expect_signal(READY, step * workers).wait(TIMEOUT_S)
-            # On a GPU the writes start once the optimizer's kernels have run.
-            nbytes = engine.scatter(writes).wait().nbytes
-            same = [peer.receive_bytes(TIMEOUT_S) for peer in peers].count(digest(model))
-            print(f"step {step}: {nbytes} bytes, {same} of {workers} workers hold the new weights")
+
+            report = sender.send(model.state_dict(), step)
+
+            answers = [store.get(f"{name} at step {step}") for name in report.served]
+            same = answers.count(answer(model, device))
+            print(f"step {step}: {same} of {workers} workers answer as the trainer does")
             verified &= same == workers
-        transports = sorted({peer.transport for peer in peers})
-    print(json.dumps({"transports": transports, "workers": workers, "verified": verified}))
+    print(json.dumps({"workers": workers, "verified": verified}))
     return verified
 
 
 def work(
     options: argparse.Namespace, store: torch.distributed.Store, rank: int, device: torch.device
 ) -> None:
-    model = make_model(rank, device)
-    with spinlane.Engine(transport=options.transport) as engine:
-        trainer = engine.connect(store.get("spinlane/trainer").decode(), TIMEOUT_S)
-        # Dropping a region or a grant would revoke it.
-        weights = engine.register(list(model.parameters()))
-        grant = trainer.grant(weights, "w")
-        trainer.send(bytes(grant.descriptor))
-        for step in range(1, options.steps + 1):
-            # The trainer may write once the GPU has finished with the old weights.
-            idle = spinlane.Event(torch.cuda.current_stream()) if device.type == "cuda" else None
-            trainer.raise_signal(READY, after=idle)
-            engine.expect_signal(ARRIVED, step).wait(TIMEOUT_S)
-            trainer.send(digest(model)).wait()
+    model, name = make_model(rank, device), f"worker {rank}"
+    with weights.Receiver(store.get("trainer"), name=name, transport=options.transport) as receiver:
+        while receiver.version != options.steps:
+            step = receiver.receive(model.state_dict())
+            store.set(f"{name} at step {step}", answer(model, device))
 
 
 def main() -> int:

@@ -37,7 +37,7 @@ def test_torchrun_workers_get_the_trainers_weights(device, transport):
     torchrun = ["torch.distributed.run", "--nproc-per-node=3", f"--master-port={port}"]
     example = [ROOT / "examples/weight_update.py", f"--device={device}", f"--transport={transport}"]
     done = python("-m", *torchrun, "--master-addr=127.0.0.1", *example)
-    assert last_json(done) == {"transports": [transport], "workers": 2, "verified": True}
+    assert last_json(done) == {"workers": 2, "verified": True}
 
 
 @pytest.mark.parametrize(("memory", "path"), [("engine", "mapped"), ("caller", "packed")])

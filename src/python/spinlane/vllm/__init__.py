@@ -1,10 +1,12 @@
-"""A KV connector for vLLM, which finds it through the plugin entry point:
+"""A KV connector and a weight-transfer engine for vLLM, which finds them through the entry point:
 
     vllm serve MODEL --kv-transfer-config '{"kv_connector": "SpinlaneConnector", "kv_role": ...}'
+    vllm serve MODEL --weight-transfer-config '{"backend": "spinlane"}'
 
 Importing this module does not import vLLM.
 """
 
+import contextlib
 import sys
 import traceback
 from importlib import import_module
@@ -26,6 +28,11 @@ def register() -> None:
         # If a name cannot be taken over, the launcher's mooncake.engine stops that connector.
         getattr(factory, "_registry", {}).pop(name, None)
         factory.register_connector(name, __name__, NAME)
+    # A vLLM that cannot update weights can still use the connector. A plugin may be loaded twice.
+    with contextlib.suppress(ImportError, ValueError):
+        from vllm.distributed.weight_transfer import WeightTransferEngineFactory as engines
+
+        engines.register_engine("spinlane", f"{__name__}.weights", "SpinlaneWeightTransferEngine")
 
 
 def refuse_own_connector() -> None:

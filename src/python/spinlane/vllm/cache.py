@@ -144,10 +144,11 @@ def _facts(config: VllmConfig, cache: KVCacheConfig) -> dict[str, str]:
         "the block size": ", ".join(map(str, sizes)),
         "the KV cache's layout": str(cache.kv_cache_layout),
     }
-    return facts | model_facts(model.hf_text_config.to_dict(), _folder(config))
+    return facts | model_facts(model.hf_text_config.to_dict(), model_folder(config))
 
 
-def _folder(config: VllmConfig) -> Path | None:
+def model_folder(config: VllmConfig) -> Path | None:
+    """Where the checkpoint is that this server has loaded, if it has."""
     from huggingface_hub import try_to_load_from_cache
 
     model, load = config.model_config, config.load_config
