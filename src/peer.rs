@@ -146,6 +146,7 @@ impl Peer {
             rights,
             on_gpu: start.place != Place::Host,
             exportable,
+            site: memory.site,
             region: memory.id,
             offset,
             keys,

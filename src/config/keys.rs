@@ -127,6 +127,7 @@ pub(super) static KEYS: &[Key] = &[
     size!("gpu.stage_from_bytes", gpu.stage_from_bytes, 1..=1 << 40),
     time!("gpu.spin", gpu.spin, Duration::ZERO..=HOUR),
     field!("verbs.filter", verbs.filter, Filter::parse, ToString::to_string),
+    field!("verbs.nearest", verbs.nearest, text::flag, ToString::to_string),
     field!(
         "verbs.gid_index",
         verbs.gid_index,

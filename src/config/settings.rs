@@ -113,6 +113,8 @@ impl Default for GpuSettings {
 pub(crate) struct VerbsSettings {
     /// The ports that selectors pick from, unless they name a device.
     pub filter: Filter,
+    /// Memory takes only the NICs nearest to it, while those work.
+    pub nearest: bool,
     /// Overrides the choice of GID. [`gid_of`](Self::gid_of) says on which ports.
     pub gid_index: Option<u8>,
     /// Whether that index was meant for another library.
@@ -150,6 +152,7 @@ impl Default for VerbsSettings {
     fn default() -> Self {
         Self {
             filter: Filter::default(),
+            nearest: true,
             gid_index: None,
             is_gid_inherited: false,
             pkey: None,

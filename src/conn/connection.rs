@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::complete::{complete, fail};
+use super::nearest::Nearest;
 use super::rails::{Event, RailEnd, Rails};
 use super::receiver::Receiver;
 use super::revocations::Revocations;
@@ -328,6 +329,11 @@ impl Connection {
                 && transfer.route.remote.grant == grant
         });
         self.transfers.ask_again(cx);
+    }
+
+    /// Without one, every rail is as near as any other.
+    pub fn nearest(&mut self) -> &mut Option<Box<Nearest>> {
+        &mut self.transfers.nearest
     }
 
     pub fn add_rail(&mut self, cx: &mut Context, end: Box<RailEnd>, is_primary: bool) {

@@ -331,6 +331,12 @@ impl Rails {
         self.shut(rail, cause);
     }
 
+    /// Of these rails each that lives: its place, its NIC and the peer's, and its number of stripes.
+    pub fn nics(&self, mask: u64) -> impl Iterator<Item = (usize, (usize, usize), usize)> {
+        let rails = self.each(self.alive & mask);
+        rails.filter_map(|(place, end)| Some((place, end.handle.nics?, end.carried.len())))
+    }
+
     /// The living rails between one of these NICs of ours and one of these of the peer's.
     pub fn between(&self, near: u64, far: u64) -> u64 {
         let joins = |(ours, theirs)| near >> ours & far >> theirs & 1 == 1;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::complete::{complete, fail};
+use super::nearest::Nearest;
 use super::paths;
 use super::rails::{RailEnd, Rails};
 use crate::error::Fault;
@@ -33,6 +34,7 @@ pub(super) struct Transfers {
     ready: Queue,
     /// Those whose bytes have taken effect, and that have a signal or a message to follow.
     arrived: Queue,
+    pub nearest: Option<Box<Nearest>>,
     peer: Arc<PeerState>,
 }
 
@@ -46,7 +48,12 @@ enum Turn {
 
 impl Transfers {
     pub fn new(peer: Arc<PeerState>) -> Self {
-        Self { ready: Queue::new(State::Ready), arrived: Queue::new(State::Arrived), peer }
+        Self {
+            ready: Queue::new(State::Ready),
+            arrived: Queue::new(State::Arrived),
+            nearest: None,
+            peer,
+        }
     }
 
     #[inline]
@@ -119,7 +126,7 @@ impl Transfers {
         work
     }
 
-    fn take_turn(&self, cx: &mut Context, rails: &mut Rails, id: OpId) -> Result<Turn, Fault> {
+    fn take_turn(&mut self, cx: &mut Context, rails: &mut Rails, id: OpId) -> Result<Turn, Fault> {
         let transfer = cx.ops[id].transfer();
         let route = transfer.route;
         if self.peer.has_revoked(route.remote.grant) {
@@ -233,26 +240,36 @@ impl Transfers {
     /// others are up the transfer has to leave its path.
     #[inline]
     fn rails_for(
-        &self,
+        &mut self,
         cx: &mut Context,
         rails: &Rails,
         id: OpId,
         method: Method,
     ) -> Result<u64, Fault> {
         if method != Method::Post {
-            return Ok(u64::MAX);
+            return Ok(self.nearest_of(cx, rails, id, u64::MAX).unwrap_or(0));
         }
         let Some([near, far]) = paths::keyed_nics(&self.peer, &cx.ops[id].transfer().route) else {
             self.await_mapping(cx, id);
             return Ok(0);
         };
         cx.ops[id].progress.awaits_mapping = false;
-        let keyed = rails.between(near, far);
+        let Some(keyed) = self.nearest_of(cx, rails, id, rails.between(near, far)) else {
+            return Ok(0);
+        };
         // With no other path it gives a rail the time to come up.
         let may_wait =
             || !self.may_pack(cx, id) && cx.now < cx.ops[id].stamp + cx.timeouts.grace_ns;
         let is_fine = keyed != 0 || !rails.any_alive() || may_wait();
         if is_fine { Ok(keyed) } else { Err(Fault::PathForbidden) }
+    }
+
+    /// See [`Nearest::among`].
+    #[inline]
+    fn nearest_of(&mut self, cx: &mut Context, rails: &Rails, id: OpId, able: u64) -> Option<u64> {
+        let Some(nearest) = &mut self.nearest else { return Some(able) };
+        let transfer = cx.ops[id].transfer();
+        nearest.among(cx, rails, &transfer, able)
     }
 
     /// A rail has let go of one of a transfer's stripes.
@@ -343,7 +360,7 @@ impl Transfers {
 
     /// Says whether there was a rail for it.
     fn move_stripe(
-        &self,
+        &mut self,
         cx: &mut Context,
         rails: &mut Rails,
         id: OpId,

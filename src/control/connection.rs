@@ -262,6 +262,7 @@ impl ControlConn {
                 }
                 lanes.take_if(|_| promotion.as_ref().is_none_or(Promotion::has_begun));
                 rails.plan(now);
+                rails.answer_demands(&mut self.channel, now);
             }
             Stage::Up { .. } => {}
             _ if now >= self.deadline => {

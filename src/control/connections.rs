@@ -62,6 +62,7 @@ impl Connections {
             Some(Outcome::ControlSocket { socket, keys, deadline, dial }) => {
                 self.all
                     .insert(key, Box::new(ControlConn::new(key, socket, &keys, deadline, dial)));
+                self.cx.profile.home = self.cx.control.sites.home();
                 let profile = Message::Profile(Box::new(self.cx.profile.clone()));
                 self.with(key, |conn| conn.channel.send(&profile));
             }

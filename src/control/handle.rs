@@ -19,7 +19,7 @@ use crate::shared::PeerState;
 use crate::sync::lock;
 use crate::sys::os::event::EventFd;
 use crate::sys::os::fork::{self, CloseOnFork};
-use crate::topology::allowed_cores;
+use crate::topology::{Sites, allowed_cores};
 use crate::worker::Workers;
 
 /// How many peers' memory is mapped or unmapped at a time.
@@ -32,6 +32,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 pub(crate) struct ControlHandle {
     pub workers: Arc<Workers>,
     pub nics: Vec<OpenNic>,
+    pub sites: Sites,
     /// Deregisters memory and drops its owners, in order.
     pub releases: Arc<ThreadPool>,
     pub(super) mappers: Arc<ThreadPool>,
@@ -87,7 +88,7 @@ impl From<Error> for Refused {
 }
 
 impl ControlHandle {
-    pub fn new(workers: Arc<Workers>, nics: Vec<OpenNic>) -> Result<Arc<Self>> {
+    pub fn new(workers: Arc<Workers>, nics: Vec<OpenNic>, sites: Sites) -> Result<Arc<Self>> {
         let cores = allowed_cores();
         Ok(Arc::new(Self {
             directory: Directory::new(workers.clone()),
@@ -95,6 +96,7 @@ impl ControlHandle {
             commands: Mailbox::new(Arc::new(EventFd::new()?)),
             workers,
             nics,
+            sites,
             releases: ThreadPool::new("spinlane-free", 1, cores.clone()),
             mappers: ThreadPool::new("spinlane-map", MAPPERS, cores.clone()),
             cores,

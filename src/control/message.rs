@@ -11,7 +11,8 @@ use crate::memory::id::Id;
 use crate::memory::keys::MAX_NICS;
 use crate::memory::recall::MAX_LINKS;
 use crate::shared::MAX_RAILS;
-use crate::shared::Terms;
+use crate::shared::{Demand, Terms};
+use crate::topology::{Costs, MAX_SITES, Site};
 use crate::transport::{self, Address, Caps, NicCaps};
 use crate::wire::handshake::{SessionId, UnixName};
 
@@ -67,6 +68,8 @@ pub(super) struct Profile {
     pub nics: Vec<NicInfo>,
     /// Why `nics` is empty, if it is.
     pub no_nic: String,
+    /// What the first link should be near to.
+    pub home: Site,
     pub links_per_pair: usize,
     pub shm_pollers: usize,
     pub tcp_pollers: usize,
@@ -82,6 +85,7 @@ pub(super) struct NicInfo {
     pub group: Option<String>,
     pub gid: Option<Ipv6Addr>,
     pub caps: NicCaps,
+    pub costs: Costs,
 }
 
 impl NicInfo {
@@ -111,6 +115,10 @@ pub(super) enum RailMessage {
     Down { rail: u32, reason: String, blame: Blame },
     /// From the follower: this NIC of its own is worth another try.
     PortUp { nic: u8 },
+    /// From the follower.
+    Demand(Demand),
+    /// From the leader, behind the `Use` of each link that the demand for these sites has led to.
+    Met([Site; 2]),
 }
 
 /// What a rail's end says about its pair of NICs.
@@ -253,7 +261,9 @@ impl Profile {
     /// The first value that no engine may state, if there is one. Some of them size our tables.
     pub fn excess(&self) -> Option<String> {
         let names = self.nics.iter().flat_map(|nic| nic.group.iter().chain([&nic.name]));
+        let sites = self.nics.iter().map(|nic| nic.costs.0.len()).max().unwrap_or(0);
         let own = [
+            ("its number of sites", sites, 0..=MAX_SITES),
             ("its number of NICs", self.nics.len(), 0..=MAX_NICS),
             ("a name's length", names.map(String::len).max().unwrap_or(0), 0..=MAX_NAME_BYTES),
             ("its number of transports", self.transports.len(), 0..=3),

@@ -5,6 +5,7 @@
 //! resolving a RoCE address or dropping a region's owner, goes to a thread pool.
 
 mod acceptor;
+mod candidate;
 mod channel;
 mod connection;
 mod connections;
@@ -28,6 +29,7 @@ mod rails;
 mod registry;
 mod setup;
 mod sharing;
+mod shortlist;
 mod socket;
 mod staging;
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]

@@ -80,9 +80,9 @@ impl OpenNic {
 
     /// With the port's address as it is now.
     pub(super) fn info(&self) -> NicInfo {
-        let NicChoice { name, group, .. } = self.choice.clone();
+        let NicChoice { name, group, costs, .. } = self.choice.clone();
         let verbs = self.verbs();
-        NicInfo { name, group, gid: verbs.gid(), caps: verbs.caps() }
+        NicInfo { name, group, costs, gid: verbs.gid(), caps: verbs.caps() }
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::message::{Blame, Pair};
-use super::pairing::Usage;
+use super::shortlist::Usage;
 use crate::transport::{Endpoint, Link};
 
 pub(super) struct Rail {

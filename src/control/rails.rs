@@ -19,12 +19,12 @@ use super::directory::PeerChange;
 use super::handle::{Command, ControlHandle};
 use super::message::{Blame, Message, NicInfo, Pair, Profile, RailMessage};
 use super::nic::{Built, OpenNic};
-use super::pairing::Pairing;
+use super::pairing::{Pairing, Side};
 use super::probe::probe;
 use super::rail_table::{Rail, RailTable, State};
 use crate::error::{ErrorKind, Fault, Result};
 use crate::rail::RailSpec;
-use crate::shared::{MAX_RAILS, PeerState};
+use crate::shared::{Demand, MAX_RAILS, PeerState};
 use crate::transport::NicEvent;
 
 /// How long the first link that works waits for the others, before the peer is up without them.
@@ -66,11 +66,14 @@ impl RailManager {
     pub fn new(control: Arc<ControlHandle>, conn: u64, own: &Profile, peer: &Profile) -> Self {
         let links_per_pair = own.links_per_pair.min(peer.links_per_pair);
         let leads = own.instance < peer.instance;
+        // Engines that have no memory yet spread over their NICs, by their random instances.
+        let first = ([own.home, peer.home], own.instance[15]);
+        let pairing = || Pairing::new([&own.nics, &peer.nics], links_per_pair, first);
         Self {
             control,
             conn,
             state: None,
-            pairing: leads.then(|| Pairing::new(&own.nics, &peer.nics, links_per_pair)),
+            pairing: leads.then(pairing),
             peer_nics: peer.nics.clone(),
             shape: (own.slot_bytes(peer), peer.terms.message_slots),
             rails: RailTable::default(),
@@ -104,11 +107,14 @@ impl RailManager {
         self.state.is_some() && self.rails.primary().is_none()
     }
 
-    /// The worker of the first primary's NIC.
+    /// The worker of the first primary's NIC, unless that starts on demand.
     pub fn home(&self) -> usize {
+        let poller = |rail: &Rail| self.control.nics[self.nics(rail.pair).0].choice.poller;
         self.rails
             .primary()
-            .map_or(0, |rail| self.control.nics[self.nics(rail.pair).0].choice.poller)
+            .map(poller)
+            .filter(|&it| it < self.control.workers.not_on_demand())
+            .unwrap_or(0)
     }
 
     /// Before the peer is up: whether verbs works, once that is known. The leader decides, by
@@ -130,6 +136,10 @@ impl RailManager {
         if held.len() < self.rails.by_id.len() && now < settled_at {
             return None;
         }
+        let usage = self.rails.usage();
+        let (held, farther): (Vec<_>, Vec<_>) =
+            held.into_iter().partition(|id| pairing.is_useful(self.rails.by_id[id].pair, &usage));
+        farther.into_iter().for_each(|rail| self.drop_spare(channel, rail));
         let primary = held[turn % held.len()];
         held.into_iter().for_each(|rail| self.choose(channel, rail, rail == primary));
         Some(Ok(()))
@@ -163,6 +173,12 @@ impl RailManager {
     /// The peer is up.
     pub fn start(&mut self, channel: &mut Channel, state: &Arc<PeerState>) {
         self.state = Some(state.clone());
+        let ours = self.control.nics.iter().map(|nic| nic.choice.costs.clone());
+        let theirs = self.peer_nics.iter().map(|nic| nic.costs.clone());
+        let costs: [Vec<_>; 2] = [ours.collect(), theirs.collect()];
+        if costs.iter().flatten().any(|costs| !costs.0.is_empty()) {
+            self.control.workers.prefer_nearest(state, costs);
+        }
         let mut rails: Vec<u32> = self.rails.by_id.keys().copied().collect();
         rails.sort_by_key(|rail| !self.rails.by_id[rail].is_primary);
         rails.into_iter().for_each(|rail| self.hand_over(channel, rail));
@@ -199,6 +215,25 @@ impl RailManager {
             // Only a new link can become the primary, and the old one's pair may be dead.
             self.next_primary_at = Some(now + CARRIER_BACK_OFF);
             self.attempt(working[self.last_rail as usize % working.len()]);
+        }
+    }
+
+    /// Passes a demand of our worker's on to the leader.
+    pub fn demand(&mut self, channel: &mut Channel, demand: Demand) {
+        match &mut self.pairing {
+            Some(pairing) => pairing.demand(demand, Side::Leader, Instant::now()),
+            None => send(channel, RailMessage::Demand(demand)),
+        }
+    }
+
+    /// At the leader: tells those whose demands have been met, as far as they can be for now.
+    pub fn answer_demands(&mut self, channel: &mut Channel, now: Instant) {
+        let (Some(pairing), Some(state)) = (&mut self.pairing, &self.state) else { return };
+        for (side, sites) in pairing.take_met(now, self.rails.usage()) {
+            match side {
+                Side::Leader => self.control.workers.answer_demand(state, sites),
+                Side::Follower => send(channel, RailMessage::Met(sites)),
+            }
         }
     }
 
@@ -254,15 +289,7 @@ impl RailManager {
                 });
                 rail.state = State::Held(link);
                 if !has_room && !needs_primary {
-                    self.rails.by_id.remove(&id);
-                    send(
-                        channel,
-                        RailMessage::Down {
-                            rail: id,
-                            reason: "it is spare".into(),
-                            blame: Blame::Nothing,
-                        },
-                    );
+                    self.drop_spare(channel, id);
                 } else if self.state.is_some() {
                     self.choose(channel, id, needs_primary);
                 }
@@ -274,6 +301,13 @@ impl RailManager {
                 self.abandon(channel, id, error.to_string(), blame);
             }
         }
+    }
+
+    /// Gives up a link that works, and that nothing needs.
+    fn drop_spare(&mut self, channel: &mut Channel, id: u32) {
+        self.rails.by_id.remove(&id);
+        let reason = "it is spare".into();
+        send(channel, RailMessage::Down { rail: id, reason, blame: Blame::Nothing });
     }
 
     fn choose(&mut self, channel: &mut Channel, id: u32, is_primary: bool) {
@@ -405,6 +439,13 @@ impl RailManager {
             }
             (RailMessage::PortUp { nic }, true) => {
                 self.pairing.iter_mut().for_each(|all| all.hasten(|pair| pair.follower == nic));
+            }
+            (RailMessage::Demand(demand), true) => {
+                let now = Instant::now();
+                self.pairing.iter_mut().for_each(|all| all.demand(demand, Side::Follower, now));
+            }
+            (RailMessage::Met(sites), false) => {
+                self.state.iter().for_each(|it| self.control.workers.answer_demand(it, sites));
             }
             _ => return Err(Fault::Protocol),
         }

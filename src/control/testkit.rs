@@ -18,10 +18,12 @@ pub(super) fn profile() -> Profile {
         nics: vec![NicInfo {
             name: "mlx5_0".into(),
             group: None,
+            costs: crate::topology::Costs(vec![0, 4]),
             gid: Some(std::net::Ipv6Addr::LOCALHOST),
             caps: rc::CAPS,
         }],
         no_nic: String::new(),
+        home: 1,
         links_per_pair: 1,
         shm_pollers: 1,
         tcp_pollers: 1,
@@ -50,7 +52,8 @@ pub(crate) fn read_body(body: &[u8]) -> Option<Address> {
             let own = profile();
             own.transports.iter().for_each(|&transport| drop(own.rules_out(&peer, transport)));
             own.verbs_caps(&peer);
-            Pairing::new(&own.nics, &peer.nics, 1);
+            let mut pairing = Pairing::new([&own.nics, &peer.nics], 1, ([own.home, peer.home], 0));
+            pairing.next(std::time::Instant::now(), |_| Default::default());
             None
         }
         Message::Rail(RailMessage::Offer { address, .. } | RailMessage::Answer { address, .. }) => {

@@ -94,7 +94,8 @@ fn withdrawn_export() -> (Arc<ControlHandle>, Sharing, Id, Weak<()>, Channel) {
         name: String::new(),
     };
     let (state, [near, far]) = (Arc::new(PeerState::new(&workers.shared, who)), channels());
-    let (control, owner) = (ControlHandle::new(workers, Vec::new()).unwrap(), Arc::new(()));
+    let (control, owner) =
+        (ControlHandle::new(workers, Vec::new(), Default::default()).unwrap(), Arc::new(()));
     let (export, watched) = (postcard::from_bytes(&[0; 256]).unwrap(), Arc::downgrade(&owner));
     let region = control.registry.add(Some(Exportable::Ipc(Arc::new([export]), owner))).unwrap();
     let steps = Arc::new(Steps::new(control.commands.alarm.clone()));

@@ -106,6 +106,7 @@ impl EventLoop {
             transports: settings.transports.clone(),
             nics: control.nics.iter().map(OpenNic::info).collect(),
             no_nic,
+            home: control.sites.home(),
             links_per_pair: settings.verbs.qps,
             shm_pollers: homes.shm.len(),
             tcp_pollers: homes.tcp.len(),
@@ -258,6 +259,9 @@ impl EventLoop {
             Notice::Import { peer, region, grant } => {
                 conns.with_peer(peer, |conn| conn.ask(region, grant));
             }
+            Notice::Demand { peer, demand } => conns.with_peer(peer, |conn| {
+                conn.rails().into_iter().for_each(|(rails, channel)| rails.demand(channel, demand));
+            }),
             Notice::WriteFailed { peer, grant, fault } => match conns.cx.peers.get(peer) {
                 Some(state) if state.caps.is_loopback => {
                     self.control.directory.tell(peer, PeerChange::WriteFailed(grant, fault));

@@ -16,11 +16,23 @@ pub(super) fn start(builder: Builder, fabric: &FakeFabric, nics: &[&str]) -> Res
     let choice = |nic: &&str| {
         let (name, group) = nic.split_once('/').map_or((*nic, None), |(a, b)| (a, Some(b)));
         let (name, group) = (name.to_owned(), group.map(str::to_owned));
-        NicChoice { name, port: 1, group, poller: 0, named: true }
+        NicChoice { name, port: 1, group, named: true, ..NicChoice::default() }
     };
     layout.nics = nics.iter().map(choice).collect();
     let fabric = fabric.clone();
     Engine::start(settings, layout, Arc::new(move |name| fabric.device(name)))
+}
+
+/// An engine on a modelled machine, whose NICs are in the fabric with `host` before their names.
+#[cfg(test)]
+pub(super) fn start_on_model(
+    builder: Builder,
+    fabric: &FakeFabric,
+    (host, model): (&'static str, &crate::topology::model::Model),
+) -> Result<Engine> {
+    let (settings, fabric) = (builder.settings()?, fabric.clone());
+    let open = move |name: &str| fabric.device(&format!("{host}{name}"));
+    Engine::start(settings, model.layout(builder)?, Arc::new(open))
 }
 
 /// Two engines that can connect only over verbs, through NICs on which a read or a write

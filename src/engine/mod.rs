@@ -28,7 +28,6 @@ use crate::port::Port;
 use crate::shared::Notifier;
 use crate::shared::PeerState;
 use crate::sync::lock;
-use crate::topology::Layout;
 use crate::worker::Pollers;
 
 /// How long shutdown waits for owners to be dropped, and for links that are still being built.
@@ -57,14 +56,7 @@ pub struct Engine {
     pollers: Arc<Pollers>,
     address: Option<SocketAddr>,
     /// `None` after shutdown.
-    running: Mutex<Option<Running>>,
-}
-
-/// What shutdown ends.
-struct Running {
-    control: ControlThread,
-    /// It holds the pollers' cores against other engines.
-    _layout: Layout,
+    running: Mutex<Option<ControlThread>>,
 }
 
 impl Engine {
@@ -247,7 +239,7 @@ impl Engine {
         if let Some(running) = running.take() {
             // In this order, so that messages leave before the peers learn of the end.
             self.pollers.stop();
-            running.control.stop();
+            running.stop();
             self.control.wait_for_jobs(JOBS_TIMEOUT);
         }
     }

@@ -16,7 +16,9 @@ use crate::memory::keys::Keys;
 use crate::memory::region::{Keeper, Memory};
 use crate::memory::segments::Segments;
 use crate::memory::{Place, Spot};
+use crate::shared::bits;
 use crate::sync::lock;
+use crate::topology::{ANYWHERE, Costs, Site};
 use crate::transport::{Registration, Source};
 
 /// How long a call that finds no memory waits for what was dropped before it. A test must not
@@ -88,15 +90,17 @@ pub(super) unsafe fn enrol(
     };
     let start = Spot { address: ranges[0].0, place };
     let layout = Layout { place, ranges, role };
+    let gpu_site = if let Place::Gpu(gpu) = place { control.sites.of_gpu(gpu) } else { ANYWHERE };
+    let is_in_reach = |nic: &OpenNic| nic.choice.costs.of(gpu_site) != Costs::OUT_OF_REACH;
     control.registry.register(|| {
         // SAFETY: The caller vouches for the ranges, and `Kept` drops the owner last.
         let on_nic = |nic| with_released(control, || unsafe { layout.register(nic) });
+        let on_nic = |nic| if is_in_reach(nic) { on_nic(nic) } else { Ok(Vec::new()) };
         let outcomes: Vec<_> = control.nics.iter().map(on_nic).collect();
+        let asked = control.nics.iter().filter(|nic| is_in_reach(nic)).count();
         let refusals: Vec<_> =
             outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
-        if let Some(&first) =
-            refusals.first().filter(|_| is_required && refusals.len() == outcomes.len())
-        {
+        if let Some(&first) = refusals.first().filter(|_| is_required && refusals.len() == asked) {
             return Err(first.clone());
         }
         let mut causes: Vec<_> = refusals.into_iter().map(Error::to_string).collect();
@@ -120,11 +124,15 @@ pub(super) unsafe fn enrol(
         let keys = [(); 2].map(|()| Keys::new(by_nic.len(), layout.ranges.len()));
         by_nic.iter().enumerate().for_each(|(nic, made)| set_keys(keys.each_ref(), nic, made));
         let ([lkeys, rkeys], parts) = (keys, Some((Mutex::new(by_nic), hold)));
+        let site =
+            if place == Place::Host { control.sites.of_host(&layout.ranges) } else { gpu_site };
+        let site = settle(control, (site, place), lkeys.nics());
         Ok(Arc::new(Memory {
             engine: control.workers.id,
             fork: control.workers.fork,
             id,
             start,
+            site,
             segments,
             len,
             writable: role != Role::ReadOnlyRegion,
@@ -136,6 +144,15 @@ pub(super) unsafe fn enrol(
             keeper: Box::new(Kept { control: control.clone(), id, layout, parts }),
         }))
     })
+}
+
+/// The site that memory keeps, once these NICs have taken it. If only farther ones have, it is none.
+fn settle(control: &ControlHandle, (site, place): (Site, Place), keyed: u64) -> Site {
+    if keyed != 0 && bits(keyed).all(|nic| control.nics[nic].choice.costs.of(site) > 0) {
+        return ANYWHERE;
+    }
+    control.sites.note(site, place != Place::Host);
+    site
 }
 
 fn set_keys([lkeys, rkeys]: [&Keys; 2], nic: usize, registrations: &[Registration]) {

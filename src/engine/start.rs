@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Engine, Running};
+use super::Engine;
 use crate::config::{Builder, Settings, Transport};
 use crate::control::{ControlHandle, ControlThread, Homes, OpenNic, Opener};
 
@@ -28,7 +28,7 @@ impl Builder {
 }
 
 impl Engine {
-    pub(super) fn start(settings: Settings, layout: Layout, open: Opener) -> Result<Self> {
+    pub(super) fn start(settings: Settings, mut layout: Layout, open: Opener) -> Result<Self> {
         let (nics, no_nic) = open_nics(&settings, &layout, open)?;
         if nics.len() > MAX_NICS {
             let cause = format!("it has {} NICs, and may have {MAX_NICS}", nics.len());
@@ -36,15 +36,17 @@ impl Engine {
                 Error::new(ErrorKind::Limit, "start an engine", cause).remedy("select fewer")
             );
         }
-        let pollers = Pollers::start(settings, nics.len(), &layout.pollers)?;
+        layout.nics = nics.iter().map(|nic| nic.choice.clone()).collect();
+        let sites = layout.sites.clone();
         let homes = Homes { shm: layout.shm_pollers.clone(), tcp: layout.tcp_pollers.clone() };
+        let pollers = Pollers::start(settings, layout)?;
         let start_control = || {
-            let control = ControlHandle::new(pollers.workers.clone(), nics)?;
+            let control = ControlHandle::new(pollers.workers.clone(), nics, sites)?;
             let thread = ControlThread::start(control.clone(), pollers.clone(), homes, no_nic)?;
             Result::<_>::Ok((control, thread.address, thread))
         };
         let (control, address, thread) = start_control().inspect_err(|_| pollers.stop())?;
-        let running = Mutex::new(Some(Running { control: thread, _layout: layout }));
+        let running = Mutex::new(Some(thread));
         Ok(Self { control, pollers, address, running })
     }
 }

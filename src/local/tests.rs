@@ -34,6 +34,7 @@ fn region(address: u64, writable: bool, owner: impl Send + Sync + 'static) -> Re
         fork: fork::generation(),
         id: Id(0),
         start: Spot { address, place: locate(address, BYTES).unwrap() },
+        site: crate::topology::ANYWHERE,
         segments: None,
         len: BYTES,
         writable,

@@ -36,6 +36,9 @@ pub enum Place {
     Gpu(u32),
 }
 
+/// Says which NICs are near to some memory. `topology::Sites` gives the numbers.
+pub(crate) type Site = u8;
+
 /// An address and the kind of memory behind it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Spot {

@@ -12,7 +12,7 @@ use super::grants::Grants;
 use super::id::Id;
 use super::keys::{Keyed, Keys};
 use super::segments::{MAX_SEGMENTS, Segments, View};
-use super::{Place, Spot};
+use super::{Place, Site, Spot};
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
 use crate::sys::{self, copy::copy_shared, os::fork};
 
@@ -43,6 +43,7 @@ pub(crate) struct Memory {
     pub id: Id,
     /// The first byte. [`view`](Self::view) finds the others.
     pub start: Spot,
+    pub site: Site,
     /// Only if there are several.
     pub segments: Option<Segments>,
     pub len: u64,

@@ -60,7 +60,7 @@ pub(super) struct Channels {
 
 /// Opening and closing.
 impl Channels {
-    /// Joins a new port of `depth` slots to every worker.
+    /// Joins a new port of `depth` slots to every worker, but for those that start on demand.
     pub fn open(pollers: &Arc<Pollers>, depth: usize) -> Result<(Self, Slots)> {
         static PORTS: AtomicU32 = AtomicU32::new(0);
         let refuse = |kind, cause: String| Error::new(kind, "open a port", cause);
@@ -79,7 +79,7 @@ impl Channels {
             let cause = format!("its depth is {depth}, and must be from 1 to {MAX_DEPTH}");
             return Err(refuse(ErrorKind::InvalidInput, cause));
         }
-        let slot_bytes = MAX_WHOLE_BYTES + size_of::<Slot>() + workers.wakers.len() * SLOT_BYTES;
+        let slot_bytes = MAX_WHOLE_BYTES + size_of::<Slot>() + workers.not_on_demand() * SLOT_BYTES;
         check_room(depth * slot_bytes, "open a port", "lower its depth")?;
         // Relaxed: it only has to be unique.
         let shared = PortShared::new(PORTS.fetch_add(1, Ordering::Relaxed), depth);
@@ -108,7 +108,11 @@ impl Channels {
             Channel { end, waker: Arc::clone(waker) }
         };
         let channels = Self {
-            channels: workers.wakers.iter().enumerate().map(channel).collect(),
+            channels: workers.wakers[..workers.not_on_demand()]
+                .iter()
+                .enumerate()
+                .map(channel)
+                .collect(),
             inline,
             owes_pass: false,
             revocations: Revocations::default(),

@@ -4,6 +4,16 @@ use std::any::Any;
 
 use crate::error::Fault;
 use crate::memory::id::Id;
+use crate::topology::Site;
+
+/// For links that are near to some memory at each end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Demand {
+    /// That of the engine which makes the demand, and its peer's.
+    pub sites: [Site; 2],
+    /// For one on each of the nearest NICs, and not just one.
+    pub is_wide: bool,
+}
 
 /// Something that a worker has finished with. Dropping it may block or free memory.
 pub(crate) type Garbage = Box<dyn Any + Send>;
@@ -34,6 +44,8 @@ pub(crate) enum Notice {
     ImportOnGpu { peer: Id, region: Id, gpu: u32 },
     /// Call `Workers::add_staging`, unless the settings allow none.
     Stage { worker: usize, gpu: u32 },
+    /// Have such links built, and call `Workers::answer_demand`.
+    Demand { peer: Id, demand: Demand },
     /// Tell the peer that a write under its grant failed.
     WriteFailed { peer: Id, grant: Id, fault: Fault },
     /// A region waits for grants that have just become quiet. Call `collect` on the peer's ledger.

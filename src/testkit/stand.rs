@@ -150,6 +150,7 @@ impl Stand {
             fork: self.workers.fork,
             id: self.region_ids.take().unwrap(),
             start: Spot { address: ranges[0].0, place },
+            site: crate::topology::ANYWHERE,
             segments: Segments::new(&ranges).filter(|_| ranges.len() > 1),
             len: edges[edges.len() - 1] - edges[0],
             writable: true,

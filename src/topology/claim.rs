@@ -27,7 +27,8 @@ pub(super) struct Claims {
     turn: usize,
     /// The core that the calling thread is pinned to, which is the last resort.
     callers_core: Option<usize>,
-    held: Vec<CloseOnFork<UnixDatagram>>,
+    /// Each with the core that it is for.
+    held: Vec<(usize, CloseOnFork<UnixDatagram>)>,
     chosen: usize,
 }
 
@@ -53,6 +54,10 @@ impl Claims {
         (0..ROUNDS).any(|round| self.claim_core(core, round));
     }
 
+    pub fn release(&mut self, core: usize) {
+        self.held.retain(|&(held, _)| held != core);
+    }
+
     /// Chooses a core for one of this engine's `pollers`, on `node` if it can.
     pub fn choose(
         &mut self,
@@ -60,8 +65,7 @@ impl Claims {
         node: Option<usize>,
         pollers: usize,
     ) -> Option<usize> {
-        let on_node = topology.numa_nodes.iter().find(|known| Some(known.number) == node);
-        let is_near = |core: &usize| on_node.is_none_or(|node| node.allowed_cores.contains(core));
+        let is_near = |&core: &usize| topology.is_near(core, node);
         let (near, far): (Vec<_>, Vec<_>) =
             topology.allowed_cores.iter().copied().partition(is_near);
         let tiers = [near, far].map(|cores| self.in_turn(topology, cores, pollers));
@@ -100,20 +104,20 @@ impl Claims {
     }
 
     fn claim_physical(&mut self, topology: &Topology, core: usize) -> bool {
-        self.claim(&format!("physical/{}", topology.physical.get(&core).unwrap_or(&core)))
+        self.claim(core, &format!("physical/{}", topology.physical.get(&core).unwrap_or(&core)))
     }
 
     fn claim_core(&mut self, core: usize, round: usize) -> bool {
-        self.claim(&format!("core/{core}/{round}"))
+        self.claim(core, &format!("core/{core}/{round}"))
     }
 
-    fn claim(&mut self, name: &str) -> bool {
+    fn claim(&mut self, core: usize, name: &str) -> bool {
         let bound = SocketAddr::from_abstract_name(format!("{}/{name}", self.namespace))
             .and_then(|address| CloseOnFork::open(|| UnixDatagram::bind_addr(&address)));
         let Ok(socket) = bound else { return false };
         // Nothing reads the socket, so let nothing queue on it. The claim holds either way.
         let _ = socket.shutdown(Shutdown::Read);
-        self.held.push(socket);
+        self.held.push((core, socket));
         true
     }
 }

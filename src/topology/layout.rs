@@ -6,17 +6,23 @@ use super::claim::Claims;
 use super::cores;
 use super::machine::Topology;
 use super::select::NicPort;
+use super::sites::{Costs, Sites};
 use crate::config::{Drive, Idle, Nic, Selector, Settings, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::recall::MAX_LINKS;
 use crate::sys::{cuda, verbs};
+
+/// How many pollers a rank is taken to start on demand, to keep ranks that cannot see each other's
+/// claims apart.
+const POLLERS_PER_RANK: usize = 4;
 
 /// What an engine opens and starts. Keep it while the pollers run: it holds their cores against
 /// other engines of the host.
 #[derive(Debug)]
 pub(crate) struct Layout {
     pub nics: Vec<NicChoice>,
-    /// Never empty.
+    pub sites: Sites,
+    /// Never empty. Those that start on demand come last.
     pub pollers: Vec<PollerChoice>,
     /// Never empty, and with none twice.
     pub shm_pollers: Vec<usize>,
@@ -25,9 +31,10 @@ pub(crate) struct Layout {
     pub no_nic: Option<String>,
     pub(super) warnings: Vec<String>,
     claims: Claims,
+    topology: Topology,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct NicChoice {
     pub name: String,
     pub port: u8,
@@ -35,12 +42,16 @@ pub(crate) struct NicChoice {
     pub poller: usize,
     /// The user gave this device's name, so failing to open it is an error.
     pub named: bool,
+    pub node: Option<usize>,
+    pub costs: Costs,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct PollerChoice {
-    /// Absent for the inline drive.
+    /// Absent for the inline drive, and until a poller that starts on demand has.
     pub core: Option<usize>,
+    /// It starts with its NIC's first link that is not a primary.
+    pub is_on_demand: bool,
     pub idle: Idle,
     /// The thread's name, within Linux's 15 bytes.
     pub name: String,
@@ -89,26 +100,41 @@ enum Subject {
 impl Layout {
     pub(super) fn new(mut topology: Topology, settings: &Settings, claims: Claims) -> Result<Self> {
         topology.filter = settings.verbs.filter.clone();
-        let topology = &topology;
         for &core in settings.nics.iter().flat_map(|nic| &nic.cores).chain(&settings.cores) {
             cores::check("pin a poller", core, &topology.allowed_cores)?;
         }
+        let mut wishes = wishes(&topology, settings)?;
+        let ports = Vec::from_iter(wishes.iter().filter_map(Wish::port).cloned());
+        let (sites, costs) =
+            Sites::find(&topology, if settings.verbs.nearest { &ports } else { &[] });
+        let is_on_demand = !sites.are_none()
+            && settings.drive == Drive::Thread
+            && wishes.iter().all(|wish| wish.port().is_none() || wish.core.is_none());
+        if is_on_demand {
+            // The first poller has every primary, so a rank that uses one NIC needs no other.
+            wishes.sort_by_key(|wish| wish.port().is_some());
+            let any_nic = wishes[wishes.len() - 1].clone();
+            wishes.insert(0, Wish { subject: Subject::Nothing, node: None, ..any_nic });
+        }
         let mut layout = Self {
             nics: Vec::new(),
+            sites,
             pollers: Vec::new(),
             shm_pollers: Vec::new(),
             tcp_pollers: Vec::new(),
-            no_nic: None,
+            no_nic: ports.is_empty().then(|| why_no_nic(&topology, settings)).transpose()?,
             warnings: settings.warnings.clone(),
             claims,
+            topology,
         };
-        let mut pollers: Vec<Wish> = Vec::new();
-        for wish in wishes(topology, settings)? {
+        let (mut pollers, mut costs) = (Vec::new(), costs.into_iter());
+        for wish in wishes {
             let poller = join(&mut pollers, &wish, settings.drive)?;
+            let Wish { group, named, node, .. } = wish;
             match wish.subject {
                 Subject::Nic(NicPort { name, port }) => {
-                    let (group, named) = (wish.group, wish.named);
-                    layout.nics.push(NicChoice { name, port, group, poller, named });
+                    let costs = costs.next().unwrap_or_default();
+                    layout.nics.push(NicChoice { name, port, group, poller, named, node, costs });
                 }
                 Subject::Transport(Transport::Shm, _) => layout.shm_pollers.push(poller),
                 Subject::Transport(..) => layout.tcp_pollers.push(poller),
@@ -125,29 +151,40 @@ impl Layout {
                 return Err(conflict(cause).remedy("give its entry fewer"));
             }
         }
-        if layout.nics.is_empty() {
-            layout.no_nic = Some(why_no_nic(topology, settings)?);
-        }
-        layout.place(topology, settings, &pollers);
+        layout.place(settings, &pollers, is_on_demand);
         Ok(layout)
     }
 
-    fn place(&mut self, topology: &Topology, settings: &Settings, pollers: &[Wish]) {
-        let pinned = settings.drive == Drive::Thread;
+    /// Gives a poller a core on the node of this NIC, unless it has one there.
+    pub fn place_near(&mut self, poller: usize, nic: usize) -> &PollerChoice {
+        let (core, node) = (&mut self.pollers[poller].core, self.nics[nic].node);
+        if core.is_none_or(|core| !self.topology.is_near(core, node)) {
+            core.iter().for_each(|&core| self.claims.release(core));
+            *core = self.claims.choose(&self.topology, node, POLLERS_PER_RANK);
+        }
+        &self.pollers[poller]
+    }
+
+    fn place(&mut self, settings: &Settings, pollers: &[Wish], nics_are_on_demand: bool) {
+        let (topology, pinned) = (&self.topology, settings.drive == Drive::Thread);
         for core in pollers.iter().filter_map(|wish| wish.core).filter(|_| pinned) {
             self.claims.take(topology, core);
         }
+        let count = if nics_are_on_demand { POLLERS_PER_RANK } else { pollers.len() };
         for (index, wish) in pollers.iter().enumerate() {
             let usual = if wish.core.is_some() { Idle::Spin } else { Idle::Sleep };
-            let choose = || self.claims.choose(topology, wish.node, pollers.len());
+            let is_on_demand = nics_are_on_demand && wish.port().is_some();
+            let choose = || self.claims.choose(topology, wish.node, count);
             self.pollers.push(PollerChoice {
-                core: if pinned { wish.core.or_else(choose) } else { None },
+                core: if pinned && !is_on_demand { wish.core.or_else(choose) } else { None },
+                is_on_demand,
                 idle: wish.idle.or(settings.idle).unwrap_or(usual),
                 name: format!("spinlane-poll{index}"),
-                is_home: !wish.is_spare(),
+                is_home: !wish.is_spare() && !is_on_demand,
             });
         }
-        let spinners = self.pollers.iter().filter(|poller| poller.idle != Idle::Sleep).count();
+        let spinners =
+            self.pollers.iter().filter(|it| it.idle != Idle::Sleep && !it.is_on_demand).count();
         let quota = topology.cpu_quota_cores.map(|cores| ("CPU quota", cores));
         let allowed = ("allowed set", topology.allowed_cores.len() as f64);
         for (limit, cores) in quota.into_iter().chain([allowed]) {
@@ -286,6 +323,10 @@ fn conflict(cause: String) -> Error {
 impl Wish {
     fn is_spare(&self) -> bool {
         matches!(self.subject, Subject::Transport(_, 1..))
+    }
+
+    fn port(&self) -> Option<&NicPort> {
+        if let Subject::Nic(port) = &self.subject { Some(port) } else { None }
     }
 
     fn differs_from(&self, other: &Self) -> bool {

@@ -159,6 +159,12 @@ impl Topology {
         }
     }
 
+    /// Any core is near to a device whose node is unknown.
+    pub(super) fn is_near(&self, core: usize, node: Option<usize>) -> bool {
+        let node = self.numa_nodes.iter().find(|known| Some(known.number) == node);
+        node.is_none_or(|node| node.allowed_cores.contains(&core))
+    }
+
     /// How far this GPU is from this NIC.
     pub fn distance(&self, gpu: &GpuDevice, nic: &NicDevice) -> Distance {
         gpu.place.distance(&nic.place)

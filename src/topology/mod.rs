@@ -15,6 +15,7 @@ pub(crate) mod model;
 mod pci;
 mod placement;
 mod select;
+mod sites;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 
@@ -26,6 +27,9 @@ pub use machine::{GpuDevice, NicDevice, NumaNode, Topology};
 pub use pci::Distance;
 pub use placement::{Placement, PollerPlacement};
 pub use select::NicPort;
+#[cfg(all(test, not(spinlane_loom)))]
+pub(crate) use sites::PRETEND;
+pub(crate) use sites::{ANYWHERE, Costs, MAX_SITES, Site, Sites};
 
 pub use crate::sys::cuda::GpuInfo;
 pub use crate::sys::verbs::{GidInfo, GidKind, LinkLayer, NicInfo, PortInfo, PortState};

@@ -29,6 +29,9 @@ pub struct PollerPlacement {
     pub name: String,
     /// The core that it is pinned to.
     pub core: Option<usize>,
+    /// Whether it starts, and gets a core, only once a transfer needs its NIC. The first link to
+    /// each peer is then the first poller's, whatever its NIC.
+    pub on_demand: bool,
     /// What it does when it finds no work.
     pub idle: Idle,
     /// The ports that it polls.
@@ -62,11 +65,14 @@ impl Layout {
             let serves = |transport: &Transport| match transport {
                 Transport::Shm => self.shm_pollers.contains(&index),
                 Transport::Tcp => self.tcp_pollers.contains(&index),
-                _ => !nics.is_empty(),
+                _ => {
+                    !nics.is_empty()
+                        || (index == 0 && self.pollers.iter().any(|it| it.is_on_demand))
+                }
             };
             let transports = transports.iter().copied().filter(serves).collect();
-            let PollerChoice { core, idle, name, .. } = poller.clone();
-            PollerPlacement { name, core, idle, nics, transports }
+            let PollerChoice { core, is_on_demand: on_demand, idle, name, .. } = poller.clone();
+            PollerPlacement { name, core, on_demand, idle, nics, transports }
         };
         Placement {
             pollers: self.pollers.iter().enumerate().map(poller).collect(),
@@ -80,10 +86,17 @@ impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut rows = vec![["poller", "core", "idle", "serves"].map(String::from).to_vec()];
         for poller in &self.pollers {
-            let others = poller.transports.iter().filter(|&&one| one != Transport::Verbs);
+            let other = |&transport: &Transport| match transport {
+                Transport::Verbs => poller.nics.is_empty().then(|| "each peer's first link".into()),
+                _ => Some(transport.to_string()),
+            };
             let nics = poller.nics.iter().map(NicPort::to_string);
-            let serves: Vec<_> = nics.chain(others.map(Transport::to_string)).collect();
-            let core = poller.core.map_or("-".into(), |core| core.to_string());
+            let serves: Vec<_> = nics.chain(poller.transports.iter().filter_map(other)).collect();
+            let core = poller
+                .core
+                .map_or(if poller.on_demand { "on demand" } else { "-" }.into(), |core| {
+                    core.to_string()
+                });
             rows.push(vec![poller.name.clone(), core, poller.idle.to_string(), serves.join(", ")]);
         }
         write_table(f, &rows)?;

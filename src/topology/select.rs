@@ -8,13 +8,11 @@ use super::machine::{GpuDevice, NicDevice, Topology};
 use super::pci::{Distance, Place};
 use crate::config::{Nic, Selector, nearest};
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::keys::MAX_NICS;
 use crate::sys::verbs::{PortInfo, PortState};
 
 /// The most ports that a selector picks, unless it names them or they lie beside GPUs.
 pub(super) const MAX_PORTS: usize = 8;
-
-/// The most that it picks beside GPUs, which is what an engine may have.
-const MAX_PORTS_BESIDE_GPUS: usize = 64;
 
 /// One port of one NIC. It prints as `mlx5_0:1`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -109,9 +107,7 @@ impl Topology {
         ports.retain(|port| beside.is_empty() || beside.contains(port));
         // A virtual machine may hide the PCI tree, and still give each GPU several NICs.
         let most = match self.bus_gpus.len() {
-            gpus if gpus > 0 && (!beside.is_empty() || ports.len() >= 2 * gpus) => {
-                MAX_PORTS_BESIDE_GPUS
-            }
+            gpus if gpus > 0 && (!beside.is_empty() || ports.len() >= 2 * gpus) => MAX_NICS,
             _ => MAX_PORTS,
         };
         while ports.len() > most {

@@ -128,6 +128,35 @@ fn each_gpu_of_a_p5_has_four_nics_and_auto_has_all() {
 }
 
 #[test]
+fn eight_ranks_start_eight_pollers_which_move_to_their_nics_nodes() {
+    let model = Model::dgx_h100();
+    let mut ranks = Vec::from_iter((0..8).map(|_| model.layout(Builder::default()).unwrap()));
+    let mut cores = HashSet::new();
+    for (nic, rank) in ranks.iter_mut().enumerate() {
+        assert_eq!(rank.pollers.iter().filter(|poller| !poller.is_on_demand).count(), 1);
+        let core = rank.place_near(0, nic).core.unwrap();
+        assert!(core % 16 / 8 == nic / 4 && cores.insert(core), "{core} for NIC {nic}");
+    }
+    let table = ranks[0].placement(&[Transport::Verbs]).to_string();
+    assert!(
+        table.contains("each peer's first link\nspinlane-poll1  on demand  sleep  mlx5_0:1"),
+        "{table}"
+    );
+    let named = model.layout(with([nic("auto").cores(0..8)])).unwrap();
+    assert_eq!(cores_of(&named), Vec::from_iter(0..8));
+}
+
+#[test]
+fn a_gpu_is_within_reach_of_eight_nics_at_most() {
+    let model = Model::p5();
+    let layout = model.layout(Builder::default()).unwrap();
+    let site = layout.sites.at_address(&model.gpus[5].pci_address);
+    let costs = Vec::from_iter(layout.nics.iter().map(|nic| nic.costs.of(site)));
+    assert_eq!(costs[16..24], [4, 4, 4, 4, 0, 0, 0, 0]);
+    assert_eq!(costs.iter().filter(|&&cost| cost == Costs::OUT_OF_REACH).count(), 24);
+}
+
+#[test]
 fn a_filter_binds_what_is_picked_and_not_what_is_named() {
     let model = Model::dgx_h100();
     let layout = |filter, selector| {
@@ -147,7 +176,7 @@ fn a_container_uses_what_it_was_given() {
     model.nics = model.nics[3..6].to_vec();
     model.allow("6-9,24");
     assert_eq!(model.select("gpu:0"), "4,5");
-    let layout = model.layout(Builder::default()).unwrap();
+    let layout = model.layout(Builder::default().set("verbs.nearest", "false").unwrap()).unwrap();
     assert_eq!(cores_of(&layout), [7, 9, 8]);
     fails(model.layout(with([nic("auto").core(2)])), ErrorKind::CoreNotAllowed, "cores 6-9,24");
     fails(model.try_select("mlx5_0"), ErrorKind::NoDevice, "there are mlx5_3, mlx5_4, mlx5_5");
@@ -232,7 +261,7 @@ fn entries_say_who_polls_where() {
 fn shm_and_tcp_take_the_cores_that_their_entry_has_to_spare() {
     let model = Model::server();
     let cores = |builder: Builder| {
-        let layout = model.layout(builder).unwrap();
+        let layout = model.layout(builder.set("verbs.nearest", "false").unwrap()).unwrap();
         let of =
             |pollers: &[usize]| Vec::from_iter(pollers.iter().map(|&it| layout.pollers[it].core));
         [of(&layout.shm_pollers), of(&layout.tcp_pollers)]

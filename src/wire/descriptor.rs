@@ -1,10 +1,11 @@
 //! The serialised form of a grant. It is stored data: every later release reads version 1.
 //!
 //! All numbers are little-endian. In order: the magic `SPLD`, the version (1 byte), rights (1),
-//! flags (1: bit 0 for GPU memory, bit 1 for exportable memory), the number of keys (1), the issuing
-//! engine's instance (16), the connection (8), the grant (8), its length (8), the region (8), the
-//! grant's offset in it (8), per key an address (8) and a key (4), and the first 4 bytes of the
-//! SHA-256 of all that. The text form is `spinlane:` and those bytes in unpadded URL-safe base64.
+//! flags (1: bit 0 for GPU memory, bit 1 for exportable memory, and above them the memory's site, or
+//! 0), the number of keys (1), the issuing engine's instance (16), the connection (8), the grant (8),
+//! its length (8), the region (8), the grant's offset in it (8), per key an address (8) and a key (4),
+//! and the first 4 bytes of the SHA-256 of all that. The text form is `spinlane:` and those bytes in
+//! unpadded URL-safe base64.
 
 use std::fmt;
 use std::str::FromStr;
@@ -21,6 +22,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Rights;
 use crate::memory::id::Id;
 use crate::memory::keys::Keyed;
+use crate::topology::Site;
 
 const MAGIC: [u8; 4] = *b"SPLD";
 const VERSION: u8 = 1;
@@ -29,6 +31,7 @@ const CHECK_BYTES: usize = 4;
 const MAX_BYTES: usize = size_of::<Head>() + 255 * size_of::<Key>() + CHECK_BYTES;
 const ON_GPU: u8 = 1;
 const EXPORTABLE: u8 = 2;
+const SITE_SHIFT: u8 = 2;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -67,6 +70,7 @@ pub struct Descriptor {
     pub(crate) on_gpu: bool,
     /// Whether to ask for the region: on one host to map it, and on verbs for its table of keys.
     pub(crate) exportable: bool,
+    pub(crate) site: Site,
     pub(crate) region: Id,
     /// Where the grant starts in its region.
     pub(crate) offset: u64,
@@ -85,7 +89,9 @@ impl Descriptor {
             magic: MAGIC,
             version: VERSION,
             rights: self.rights.bits(),
-            flags: (u8::from(self.on_gpu) * ON_GPU) | (u8::from(self.exportable) * EXPORTABLE),
+            flags: (u8::from(self.on_gpu) * ON_GPU)
+                | (u8::from(self.exportable) * EXPORTABLE)
+                | (self.site << SITE_SHIFT),
             keys: self.keys.len() as u8,
             issuer: self.issuer,
             connection: self.connection.into(),
@@ -130,9 +136,8 @@ impl Descriptor {
         }
         let rights = Rights::from_bits(head.rights);
         let fits = head.offset.get().checked_add(head.len.get()).is_some();
-        let Some(rights) = rights.filter(|_| fits && head.flags & !(ON_GPU | EXPORTABLE) == 0)
-        else {
-            return Err(malformed("its rights, flags or length are not valid"));
+        let Some(rights) = rights.filter(|_| fits) else {
+            return Err(malformed("its rights or length are not valid"));
         };
         let keyed = |key: &Key| Keyed { address: key.address.get(), key: key.key.get() };
         Ok(Self {
@@ -143,6 +148,7 @@ impl Descriptor {
             rights,
             on_gpu: head.flags & ON_GPU != 0,
             exportable: head.flags & EXPORTABLE != 0,
+            site: head.flags >> SITE_SHIFT,
             region: Id(head.region.get()),
             offset: head.offset.get(),
             keys: keys.iter().map(keyed).collect(),

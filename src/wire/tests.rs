@@ -34,6 +34,7 @@ fn a_descriptor_of_version_1_reads_as_it_always_has() {
         rights: Rights::READ | Rights::WRITE,
         on_gpu: true,
         exportable: true,
+        site: 0,
         region: Id(0x10_0002),
         offset: 512,
         keys: vec![
@@ -70,6 +71,7 @@ fn descriptors() -> impl Strategy<Value = Descriptor> {
                 rights: Rights::from_bits_truncate(rights),
                 on_gpu,
                 exportable,
+                site: rights >> 2,
                 region: Id(region),
                 offset: offset.min(u64::MAX - len),
                 keys,

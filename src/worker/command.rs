@@ -2,7 +2,7 @@
 
 use super::dispatch::Dispatcher;
 use super::tasks::Task;
-use crate::conn::RailEnd;
+use crate::conn::{Nearest, RailEnd};
 use crate::error::Fault;
 use crate::gpu::stager::Staging;
 use crate::memory::id::Id;
@@ -10,6 +10,7 @@ use crate::op::gpus::Gpu;
 use crate::op::ports::PortEnd;
 use crate::rail::Rail;
 use crate::shared::{Garbage, Notice};
+use crate::topology::Site;
 
 /// A lost peer's link gets this many passes to deliver what had already arrived.
 const LAST_PASSES: usize = 4096;
@@ -27,6 +28,8 @@ pub(super) enum Command {
         cause: Fault,
         is_drained: bool,
     },
+    AddNearest(Id, Box<Nearest>),
+    AnswerDemand(Id, [Site; 2]),
     RefuseImport(Id, Id),
     Flush(Id, Garbage),
     LosePeer(Id, Fault),
@@ -70,6 +73,13 @@ impl Command {
             },
             Self::ShutRail { peer, rail, cause, is_drained } => {
                 all.with_conn(peer, |conn, _| conn.shut_rail(rail, cause, is_drained));
+            }
+            Self::AddNearest(peer, nearest) => match tasks.conn(peer, cx.now) {
+                Some(conn) => *conn.nearest() = Some(nearest),
+                None => cx.discard(nearest),
+            },
+            Self::AnswerDemand(peer, sites) => {
+                all.with_conn(peer, |conn, _| conn.nearest().as_mut().map(|it| it.answer(sites)));
             }
             Self::RefuseImport(peer, grant) => {
                 all.with_conn(peer, |conn, cx| conn.refuse_import(cx, grant));

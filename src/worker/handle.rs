@@ -5,13 +5,13 @@
 
 use std::collections::VecDeque;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::command::Command;
 use super::step::Worker;
 use super::tasks::Task;
 use crate::config::Settings;
-use crate::conn::{Connection, KEPT_SLOT_BYTES, RailEnd};
+use crate::conn::{Connection, KEPT_SLOT_BYTES, Nearest, RailEnd};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::gpu::copier::Copier;
 use crate::gpu::stager::Staging;
@@ -22,6 +22,7 @@ use crate::op::ports::PortEnd;
 use crate::rail::{Rail, RailSpec};
 use crate::shared::{Garbage, MAX_RAILS, Notice, PeerState, Shared, Terms, Waker};
 use crate::sync::{counted, lock};
+use crate::topology::{Costs, Site};
 
 /// No less than a worker's queues take for each peer that it may have, and for each task.
 const PEER_ENTRY_BYTES: usize = 2 * size_of::<Command>() + 6 * size_of::<Notice>() + 512;
@@ -43,10 +44,15 @@ struct Commands {
     waiting: VecDeque<Command>,
 }
 
+/// Is told of a worker, and the NIC of a link that it is about to get.
+type Starter = Box<dyn Fn(usize, usize) -> Result<()> + Send + Sync>;
+
 /// It derefs to what they share with every other thread.
 pub(crate) struct Workers {
     pub shared: Arc<Shared>,
     commands: Box<[Mutex<Commands>]>,
+    /// If some workers start on demand: the first of them, and what starts one.
+    pub(super) on_demand: OnceLock<(usize, Starter)>,
 }
 
 impl Deref for Workers {
@@ -84,7 +90,15 @@ impl Workers {
             (Mutex::new(commands), Worker::new(Arc::clone(&shared), index, receiver))
         };
         let (commands, workers): (Vec<_>, _) = (0..may_sleep.len()).map(make).unzip();
-        Ok((Arc::new(Self { shared, commands: commands.into() }), workers))
+        Ok((
+            Arc::new(Self { shared, commands: commands.into(), on_demand: OnceLock::new() }),
+            workers,
+        ))
+    }
+
+    /// So many of the first workers start with the engine. The others have only verbs rails.
+    pub fn not_on_demand(&self) -> usize {
+        self.on_demand.get().map_or(self.wakers.len(), |&(first, _)| first)
     }
 
     fn send(&self, worker: usize, command: Command) {
@@ -145,6 +159,9 @@ impl Workers {
 
     /// Adds a rail. A peer has at most [`MAX_RAILS`] that are not yet drained at both ends.
     pub fn add_rail(&self, peer: &Arc<PeerState>, spec: RailSpec) -> Result<()> {
+        if let (Some((_, start)), Some((nic, _))) = (self.on_demand.get(), spec.nics) {
+            start(spec.worker.unwrap_or(peer.home), nic)?;
+        }
         let home = &self.wakers[peer.home];
         let Some(worker) = spec.worker else {
             let (rail, handle) = Rail::new(peer, spec, (home, peer.id.index()), None)?;
@@ -158,6 +175,17 @@ impl Workers {
         self.send(peer.home, Command::AddRail(peer.id, RailEnd::new(handle), None));
         self.send(worker, Command::AddTask(lease.task, Task::new(None, Some((rail, lease)))));
         Ok(())
+    }
+
+    /// From now on a peer's stripes take the rails that cost least, by our NICs' costs and by its
+    /// own, and `Notice::Demand` asks for others. Call it once, before a rail between NICs is added.
+    pub fn prefer_nearest(&self, peer: &PeerState, costs: [Vec<Costs>; 2]) {
+        self.send(peer.home, Command::AddNearest(peer.id, Nearest::new(peer.id, costs)));
+    }
+
+    /// The rails that a demand has led to have been added.
+    pub fn answer_demand(&self, peer: &PeerState, sites: [Site; 2]) {
+        self.send(peer.home, Command::AnswerDemand(peer.id, sites));
     }
 
     /// Stops a rail at this end. `Notice::RailDown` follows, unless it was down already.
@@ -210,7 +238,7 @@ impl Workers {
     /// Drops `garbage`, on the control thread, once no copy uses an `imported` window that was closed
     /// before this call. Any worker may have a rail of the peer.
     pub fn barrier(&self, garbage: Garbage) {
-        let shares = std::iter::repeat_n(Arc::new(Mutex::new(garbage)), self.commands.len());
+        let shares = std::iter::repeat_n(Arc::new(Mutex::new(garbage)), self.not_on_demand());
         shares.enumerate().for_each(|(it, share)| self.send(it, Command::Barrier(Box::new(share))));
     }
 

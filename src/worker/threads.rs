@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::dormant::Dormant;
 use super::handle::Workers;
 use super::poller::Poller;
 use super::step::Worker;
@@ -16,8 +17,9 @@ use crate::shared::InlineWorker;
 use crate::shared::{QUIET_LIMIT_NS, nanoseconds};
 use crate::sync::biased::{Biased, Owner};
 use crate::sync::lock;
+use crate::sys::os::affinity::ThreadId;
 use crate::sys::os::{clock, fork, futex};
-use crate::topology::{PollerChoice, pin_current_thread};
+use crate::topology::{Layout, PollerChoice, pin_current_thread};
 
 /// The most passes that another thread makes at a time in place of an inline engine's port.
 const TENDING_PASSES: usize = 64;
@@ -30,6 +32,8 @@ pub(crate) struct Pollers {
     /// Of an inline engine: its worker, until that stops. The port is the owner.
     inline: OnceLock<Arc<Biased<Option<Poller>>>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
+    /// From the start until the stop.
+    dormant: Mutex<Option<Dormant>>,
     /// Why the engine is stopping, and the same as a flag for the polling loop.
     cause: OnceLock<Fault>,
     is_stopping: AtomicBool,
@@ -47,6 +51,7 @@ impl Pollers {
             homes,
             inline: OnceLock::new(),
             threads: Mutex::new(Vec::new()),
+            dormant: Mutex::new(None),
             cause: OnceLock::new(),
             is_stopping: AtomicBool::new(false),
             halted: Mutex::new((Vec::new(), true)),
@@ -54,35 +59,66 @@ impl Pollers {
         })
     }
 
-    /// Starts a worker for each choice, for an engine with this many NICs.
-    pub fn start(settings: Settings, nics: usize, choices: &[PollerChoice]) -> Result<Arc<Self>> {
-        let is_inline = settings.drive == Drive::Inline;
+    /// Starts the workers of a layout, but for those that start on demand.
+    pub fn start(settings: Settings, layout: Layout) -> Result<Arc<Self>> {
+        let (is_inline, choices) = (settings.drive == Drive::Inline, layout.pollers.clone());
         let may_sleep: Vec<_> = choices.iter().map(|choice| choice.idle == Idle::Sleep).collect();
-        let (workers, made) = Workers::new(settings, nics, &may_sleep)?;
+        let (workers, made) = Workers::new(settings, layout.nics.len(), &may_sleep)?;
         let pollers = Self::new(workers, choices.iter().filter(|it| it.is_home).count());
-        let mut started = Ok(());
-        for (worker, choice) in made.into_iter().zip(choices) {
-            let poller = Poller::new(worker, choice.idle, pollers.workers.settings.spin);
+        let (mut started, mut dormant) = (Vec::new(), Vec::new());
+        // A poller that panics at once must still find the dormant ones.
+        let mut held = lock(&pollers.dormant);
+        for (worker, choice) in made.into_iter().zip(&choices) {
+            let mut poller = Some(Poller::new(worker, choice.idle, pollers.workers.settings.spin));
             if is_inline {
-                pollers.inline.get_or_init(|| Biased::new(Some(poller)));
+                pollers.inline.get_or_init(|| Biased::new(poller.take()));
                 pollers.workers.inline.get_or_init(|| Arc::<Self>::downgrade(&pollers));
-            } else {
-                started = started.and(pollers.spawn(poller, choice));
+            } else if !choice.is_on_demand {
+                started.push(pollers.spawn(&mut poller, choice));
             }
+            dormant.push(poller);
         }
-        started.inspect_err(|_| pollers.stop())?;
+        let first = started.first().and_then(|first| first.as_ref().ok()).copied();
+        *held = Some(Dormant::new(layout, dormant, first));
+        drop(held);
+        if let Some(first) = choices.iter().position(|choice| choice.is_on_demand) {
+            let weak = Arc::downgrade(&pollers);
+            let start = move |worker, nic| weak.upgrade().map_or(Ok(()), |it| it.wake(worker, nic));
+            pollers.workers.on_demand.get_or_init(|| (first, Box::new(start)));
+        }
+        started.into_iter().try_for_each(|it| it.map(drop)).inspect_err(|_| pollers.stop())?;
         Ok(pollers)
     }
 
-    fn spawn(self: &Arc<Self>, poller: Poller, choice: &PollerChoice) -> Result<()> {
-        let (report, pinned) = mpsc::channel();
-        let (pollers, core) = (Arc::clone(self), choice.core);
-        let thread = thread::Builder::new().name(choice.name.clone()).spawn(move || {
-            report.send(core.map_or(Ok(()), pin_current_thread)).ok();
-            pollers.run(poller);
+    /// Before a worker gets a link of this NIC.
+    fn wake(self: &Arc<Self>, worker: usize, nic: usize) -> Result<()> {
+        let mut dormant = lock(&self.dormant);
+        let Some(dormant) = dormant.as_mut().filter(|_| !self.is_stopping()) else { return Ok(()) };
+        let Some((poller, choice)) = dormant.wake(worker, nic) else { return Ok(()) };
+        let mut poller = Some(poller);
+        let started = self.spawn(&mut poller, &choice);
+        poller.into_iter().for_each(|poller| dormant.put_back(worker, poller));
+        started.map(drop)
+    }
+
+    /// Takes the poller, unless there is no thread to be had.
+    fn spawn(self: &Arc<Self>, poller: &mut Option<Poller>, at: &PollerChoice) -> Result<ThreadId> {
+        let ((give, take), (report, pinned)) = (mpsc::channel(), mpsc::channel());
+        let (pollers, core) = (Arc::clone(self), at.core);
+        let thread = thread::Builder::new().name(at.name.clone()).spawn(move || {
+            report.send(core.map_or(Ok(()), pin_current_thread).map(|()| ThreadId::current())).ok();
+            if let Ok(Some(poller)) = take.recv() {
+                pollers.run(poller);
+            }
         });
         lock(&self.threads).push(thread.map_err(|cause| Error::os("start a poller", cause))?);
-        pinned.recv().unwrap_or(Ok(()))
+        give.send(poller.take()).ok();
+        pinned.recv().expect("the thread reports before it does anything else")
+    }
+
+    #[cfg(test)]
+    pub fn thread_count(&self) -> usize {
+        lock(&self.threads).len()
     }
 
     /// A poller's life.
@@ -140,8 +176,9 @@ impl Pollers {
         }
         let mut worker = poller.worker;
         let is_quiet = wait_for(QUIET_LIMIT_NS, &mut || worker.halt());
+        let unstarted = Vec::from_iter(lock(&self.dormant).iter_mut().flat_map(Dormant::take_all));
         let mut halted = lock(&self.halted);
-        halted.0.push(worker);
+        halted.0.extend(unstarted.into_iter().map(|poller| poller.worker).chain([worker]));
         halted.1 &= is_quiet;
         if halted.0.len() == self.workers.wakers.len() {
             let (workers, are_quiet) = std::mem::take(&mut *halted);
@@ -179,12 +216,18 @@ impl Pollers {
         if self.inline.get().is_some() {
             self.workers.wait_until(Duration::MAX, || self.workers.stopped.get().is_some());
         }
+        // A poller that is being started is among the threads once this lock is free.
+        drop(lock(&self.dormant));
         let threads = std::mem::take(&mut *lock(&self.threads));
         for thread in threads {
             // A poller drops what it holds when it stops, and that may be the last of an engine.
             if thread.thread().id() != thread::current().id() {
                 thread.join().ok();
             }
+        }
+        // Other engines may have the cores now. A poller that has yet to retire needs the dormant ones.
+        if self.workers.stopped.get().is_some() {
+            lock(&self.dormant).take();
         }
     }
 

@@ -107,7 +107,8 @@ impl Doctor<'_> {
 
     fn cores(&mut self, setup: &Setup) -> Outcome<()> {
         let placement = setup.builder()?.placement()?;
-        let (pollers, cores) = (placement.pollers.len(), self.topology.allowed_cores.len());
+        let pollers = placement.pollers.iter().filter(|poller| !poller.on_demand).count();
+        let cores = self.topology.allowed_cores.len();
         let detail = format!("{cores} allowed, of which pollers take {pollers}");
         match cores > pollers {
             true => self.find("cores", Status::Ok, &detail, None)?,

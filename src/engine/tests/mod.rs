@@ -5,6 +5,7 @@ mod handshake;
 mod inline;
 mod keys;
 mod memory;
+mod nearest;
 mod nonblocking;
 mod peers;
 mod rails;

@@ -12,6 +12,7 @@ pub(crate) mod futex;
 mod headroom;
 pub(crate) mod interfaces;
 pub(crate) mod memory;
+pub(crate) mod numa;
 pub(crate) mod random;
 pub(crate) mod socket;
 pub(crate) mod unix;

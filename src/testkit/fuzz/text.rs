@@ -50,6 +50,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         rights: Rights::all(),
         on_gpu: false,
         exportable: true,
+        site: 9,
         region: Id(5),
         offset: 6,
         keys: vec![Keyed { address: 7, key: 8 }],

@@ -264,7 +264,9 @@ impl World {
                 state.exported.open(region, Window { rights, ..Window::REFUSED });
                 state.attend();
             }
-            Event::Notice(Notice::Garbage(_) | Notice::WriteFailed { .. }) => {}
+            Event::Notice(
+                Notice::Garbage(_) | Notice::WriteFailed { .. } | Notice::Demand { .. },
+            ) => {}
         }
     }
 
