@@ -2,6 +2,8 @@
 
 #![cfg(all(feature = "cli", not(spinlane_loom)))]
 
+#[path = "cli/doctor.rs"]
+mod doctor;
 #[path = "cli/process.rs"]
 mod process;
 
@@ -304,7 +306,9 @@ fn bad_usage_exits_with_2_and_names_its_cause() {
         ("demo --listen 127.0.0.1:0 --peer-core 0", "--peer-core"),
         ("demo --connect 127.0.0.1:0 --output out", "--output"),
         ("demo --connect 127.0.0.1", "port"),
-        ("doctor --listen 127.0.0.1:0", "--listen"),
+        ("info --listen 127.0.0.1:0", "--listen"),
+        ("doctor --listen 127.0.0.1:0 --output out", "--output"),
+        ("doctor --total-mib 0", "--total-mib"),
         ("peer-process", "--listen"),
     ] {
         run(spinlane(words).current_dir(&folder)).fails(2, cause);

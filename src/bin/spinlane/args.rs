@@ -24,8 +24,8 @@ pub struct Arguments {
 pub enum Command {
     /// Shows the devices, their distances, the allowed cores and the settings in force
     Info,
-    /// Moves real bytes over every path of this machine, and says how to get a missing one
-    Doctor,
+    /// Moves real bytes over every path of this machine, or between two, and says how to get a missing one
+    Doctor(Doctor),
     /// Moves a cache in shuffled pages to a second process, and verifies it
     Demo(Demo),
     /// Measures one kind of work, and verifies its bytes
@@ -33,6 +33,16 @@ pub enum Command {
     Bench(Bench),
     #[command(hide = true)]
     PeerProcess,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Writes the report to this file [default with --connect: spinlane-doctor.json]
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// The MiB of each transfer between two hosts [default: 16, or 0.5 if locked memory is scarce]
+    #[arg(long = "total-mib", value_name = "N", value_parser = mebibytes)]
+    pub total_bytes: Option<u64>,
 }
 
 #[derive(Args)]

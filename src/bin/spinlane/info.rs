@@ -11,6 +11,10 @@ use crate::failure::{Failure, Outcome};
 use crate::report::{Report, print};
 use crate::setup::{Setup, refuse_addresses};
 
+/// Nothing on this host shows whether the rule is there, and it is the usual mistake.
+pub const EFA_NOTE: &str = "EFA needs a security group with an inbound and an outbound rule for \
+    all traffic that name the group itself (0.0.0.0/0 does not count), and one availability zone";
+
 /// Each selector, with the ports that it picks.
 type Selections = Vec<(String, Vec<NicPort>)>;
 
@@ -18,31 +22,33 @@ pub fn run(options: &Options) -> Outcome<()> {
     refuse_addresses("info", options)?;
     let setup = Setup::new(options)?;
     let topology = setup.builder()?.topology()?;
+    if options.json {
+        return report(&setup, &topology)?.print(true);
+    }
     let (configuration, placement) = (setup.configuration()?, setup.builder()?.placement()?);
     let selections = selections(&setup, &topology)?;
-    if !options.json {
-        let text = describe(&topology, &selections, &placement, &configuration, setup.posting()?);
-        return print(text.map_err(Failure::new)?.trim_end());
-    }
+    let text = describe(&topology, &selections, &placement, &configuration, setup.posting()?);
+    print(text.map_err(Failure::new)?.trim_end())
+}
+
+pub fn report(setup: &Setup, topology: &Topology) -> Outcome<Report> {
     let distances = topology.gpus.iter().flat_map(|gpu| {
-        let topology = &topology;
         topology.nics.iter().map(move |nic| {
             let distance = topology.distance(gpu, nic);
             serde_json::json!({"gpu": gpu.info.ordinal, "nic": nic.info.name, "distance": distance})
         })
     });
-    let machine = serde_json::to_value(&topology).map_err(Failure::new)?;
+    let machine = serde_json::to_value(topology).map_err(Failure::new)?;
     let report =
         Report::default().with("command", "info").with("version", env!("CARGO_PKG_VERSION"));
     let machine = machine.as_object().into_iter().flatten();
-    machine
+    Ok(machine
         .fold(report, |report, (key, value)| report.with(key, value))
         .with("distances", Vec::from_iter(distances))
-        .with("selections", std::collections::BTreeMap::from_iter(selections))
-        .with("placement", placement)
+        .with("selections", std::collections::BTreeMap::from_iter(selections(setup, topology)?))
+        .with("placement", setup.builder()?.placement()?)
         .with("posting", setup.posting()?)
-        .with("configuration", configuration)
-        .print(true)
+        .with("configuration", setup.configuration()?))
 }
 
 /// The selectors in force, then those for each GPU and, if there are several, each NUMA node.
@@ -72,6 +78,9 @@ fn describe(
         writeln!(text, "\nNICs\n  posting: {posting}")?;
     }
     topology.nics.iter().try_for_each(|nic| describe_nic(&mut text, nic))?;
+    if topology.nics.iter().any(|nic| nic.info.is_efa()) {
+        writeln!(text, "  {EFA_NOTE}")?;
+    }
     if !topology.gpus.is_empty() {
         writeln!(text, "\nGPUs")?;
     }
@@ -109,6 +118,12 @@ fn describe_nic(text: &mut String, NicDevice { info, pci_address, .. }: &NicDevi
     )?;
     match &info.unsupported {
         Some(why) => writeln!(text, "    not supported: {why}")?,
+        None if info.is_efa() => {
+            let pairs = &serde_json::json!(info)["limits"]["max_queue_pairs"];
+            let read =
+                if info.rdma_read { "RDMA READ" } else { "no RDMA READ, so transfers are packed" };
+            writeln!(text, "    EFA (SRD), with {read}; {pairs} queue pairs for all processes")?;
+        }
         None => {
             // They are for people to read, so only the serialised form has them.
             let limits = &serde_json::json!(info)["limits"];

@@ -42,7 +42,7 @@ impl Job {
             Self::Kv(job) => job.check(),
             Self::Mixed(job) => job.check(),
             Self::Abort(job) => job.check(),
-            Self::Probe(_) => Ok(()),
+            Self::Probe(job) => job.load().check(),
         }
     }
 
@@ -73,7 +73,8 @@ pub fn follow(side: &mut Side, memory: Option<Memory>, output: Option<&Path>) ->
     let release: String = side.hear()?;
     if release != RELEASE {
         return Err(Failure::new(format_args!(
-            "the two sides are releases {release:?} and {RELEASE:?}; run the same one on both"
+            "the two sides run {release:?} and {RELEASE:?}; run the same release on both, and a \
+             doctor only against a doctor"
         )));
     }
     let (job, wanted): (Job, Memory) = side.hear()?;

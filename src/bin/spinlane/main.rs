@@ -40,7 +40,7 @@ fn main() -> ExitCode {
 fn dispatch(Arguments { command, options }: &Arguments) -> Outcome<()> {
     let report = match command {
         Command::Info => return info::run(options),
-        Command::Doctor => return doctor::run(options),
+        Command::Doctor(doctor) => return doctor::run(doctor, options),
         Command::PeerProcess => child::serve(),
         Command::Demo(demo) => demo::run(demo, options)?,
         Command::Bench(bench) => {

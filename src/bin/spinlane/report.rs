@@ -40,12 +40,19 @@ impl Report {
         self.get("verified") == true
     }
 
+    pub fn into_value(self) -> Value {
+        self.0.into_iter().collect()
+    }
+
+    /// One line, with the keys in their order.
+    pub fn json(&self) -> String {
+        let member = |(key, value): &(String, Value)| format!("{}:{value}", Value::from(&**key));
+        format!("{{{}}}", Vec::from_iter(self.0.iter().map(member)).join(","))
+    }
+
     pub fn print(&self, json: bool) -> Outcome<()> {
         if json {
-            let member =
-                |(key, value): &(String, Value)| format!("{}:{value}", Value::from(&**key));
-            let members: Vec<_> = self.0.iter().map(member).collect();
-            return print(format_args!("{{{}}}", members.join(",")));
+            return print(self.json());
         }
         let width = self.0.iter().map(|(key, _)| key.len()).max().unwrap_or(0).min(40);
         let row =

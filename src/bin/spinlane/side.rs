@@ -22,6 +22,9 @@ use crate::setup::Setup;
 pub const DEPTH: usize = 1024;
 
 const NOTE_BYTES: usize = 8 << 10;
+/// So many characters fit a note, however they are escaped.
+const PART_CHARS: usize = 1024;
+const MAX_PARTS: usize = 16 << 10;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 const PARTING_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -65,6 +68,12 @@ impl Side {
                 peer => return Self::new(engine, peer?, setup),
             }
         }
+    }
+
+    /// The follower's end, of a peer that has said that it is connected.
+    pub fn connected(engine: Engine, setup: &Setup) -> Outcome<Self> {
+        let peer = engine.accept(CONNECT_PATIENCE)?;
+        Self::new(engine, peer, setup)
     }
 
     fn new(engine: Engine, peer: Peer, setup: &Setup) -> Outcome<Self> {
@@ -140,6 +149,21 @@ impl Side {
     pub fn hear<T: DeserializeOwned>(&mut self) -> Outcome<T> {
         let token = self.expect_note()?;
         read_note(self.finish(token)?)
+    }
+
+    /// Tells what may not fit one note.
+    pub fn tell_long(&mut self, value: &impl Serialize) -> Outcome<()> {
+        let text = serde_json::to_string(value).map_err(cannot("write a note to the peer"))?;
+        let chars = Vec::from_iter(text.chars());
+        chars.chunks(PART_CHARS).try_for_each(|part| self.tell(String::from_iter(part)))?;
+        self.tell("")
+    }
+
+    pub fn hear_long<T: DeserializeOwned>(&mut self) -> Outcome<T> {
+        let parts = std::iter::repeat_with(|| self.hear::<String>()).take(MAX_PARTS);
+        let parts = parts.take_while(|part| !part.as_ref().is_ok_and(String::is_empty));
+        let text = parts.collect::<Outcome<String>>()?;
+        serde_json::from_str(&text).map_err(cannot("read a note of the peer's"))
     }
 
     /// Posts the receive of a note, for [`read_note`].

@@ -1,60 +1,48 @@
-//! `spinlane doctor`: real transfers over every path of this machine, and the limits around them.
+//! The checks that need only this machine: real transfers over its paths, and the limits around them.
 
-use serde::Serialize;
-use spinlane::topology::{GpuInfo, NicPort, PortState, Topology};
+use spinlane::topology::{GpuInfo, NicInfo, NicPort, PortState, Topology};
 use spinlane::{Nic, Path, Transport};
 
+use super::findings::{
+    BUG_REMEDY, EFA_REMEDY, Finding, Findings, GPUDIRECT_REMEDY, LOCKED_MEMORY_REMEDY, NIC_REMEDY,
+    PCI_REMEDY, Status,
+};
 use crate::args::Options;
 use crate::cache::Memory;
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
 use crate::job::Job;
 use crate::probe::{self, Probe};
-use crate::report::{Report, print};
 use crate::run::with_child;
-use crate::setup::{Setup, refuse_addresses};
+use crate::setup::Setup;
 
 /// Below this limit on locked memory, a NIC cannot register a cache of a useful size.
 const AMPLE_LOCKED_BYTES: u64 = 1 << 30;
 
-const LOCKED_MEMORY_REMEDY: &str = "raise it with ulimit -l unlimited, LimitMEMLOCK=infinity in \
-    systemd, or --ulimit memlock=-1 in Docker";
-const NIC_REMEDY: &str = "load the NIC's driver and ib_uverbs, install rdma-core's providers, and \
-    give a container /dev/infiniband; with no RDMA hardware, other hosts are reached over TCP";
+const MELLANOX_VENDOR_ID: u32 = 0x02c9;
+
+/// The part numbers from Connect-IB and ConnectX-4 on. Those below them are mlx4's.
+const FIRST_MLX5_PART_ID: u32 = 4113;
+
 const GPU_REMEDY: &str = "install NVIDIA's driver, give a container the GPU (--gpus in Docker), \
     and check CUDA_VISIBLE_DEVICES";
-const GPUDIRECT_REMEDY: &str = "use NVIDIA's open kernel modules on Linux 5.12 or later for \
-    dma-buf, or load nvidia-peermem; until then GPU memory takes the packed path";
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Status {
-    Ok,
-    /// It works, and is likely to get in the way.
-    Warning,
-    /// This machine or these settings do not have it.
-    Missing,
-    /// It is there, and does not work.
-    Broken,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    check: String,
-    status: Status,
-    detail: String,
-    remedy: Option<&'static str>,
+pub struct Results {
+    pub findings: Vec<Finding>,
+    /// Those that the settings select, if they allow verbs.
+    pub ports: Vec<NicPort>,
+    pub has_ample_memory: bool,
 }
 
 struct Doctor<'a> {
-    options: &'a Options,
-    topology: Topology,
+    /// With the way of posting that is being tried.
+    options: Options,
+    topology: &'a Topology,
     /// The transports that the settings allow.
     allowed: Vec<Transport>,
-    findings: Vec<Finding>,
+    findings: Findings,
 }
 
-pub fn run(options: &Options) -> Outcome<()> {
-    refuse_addresses("doctor", options)?;
+pub fn run(options: &Options, topology: &Topology) -> Outcome<Results> {
     let setup = Setup::new(options)?;
     let allowed = setup.values("transport")?.concat();
     let forbidden = setup.values("forbid")?.concat();
@@ -63,23 +51,23 @@ pub fn run(options: &Options) -> Outcome<()> {
         (allowed == "auto" || allowed.contains(&name)) && !forbidden.contains(&name)
     };
     let allowed = [Transport::Shm, Transport::Verbs, Transport::Tcp].into_iter().filter(is_allowed);
-    let (allowed, topology) = (allowed.collect(), setup.builder()?.topology()?);
-    let mut doctor = Doctor { options, topology, allowed, findings: Vec::new() };
+    let (allowed, findings) = (allowed.collect(), Findings::new(options.json));
+    let mut doctor = Doctor { options: options.clone(), topology, allowed, findings };
     doctor.cores(&setup)?;
-    doctor.locked_memory()?;
+    let has_ample_memory = doctor.locked_memory()?;
     doctor.host(&setup)?;
-    let ports = doctor.nics(&setup)?;
+    let mut ports = doctor.nics(&setup)?;
     doctor.gpus(&setup, &ports)?;
-    let broken = doctor.findings.iter().filter(|one| one.status == Status::Broken).count();
-    if options.json {
-        let report = Report::default().with("command", "doctor").with("findings", &doctor.findings);
-        report.with("verified", broken == 0).print(true)?;
-    }
-    match broken {
-        0 if options.json => Ok(()),
-        0 => print("\nEverything that this machine has works."),
-        _ => Err(Failure::new(format_args!("broken checks: {broken}")).reported()),
-    }
+    ports.retain(|_| doctor.allowed.contains(&Transport::Verbs));
+    Ok(Results { findings: doctor.findings.all, ports, has_ample_memory })
+}
+
+pub fn device<'a>(topology: &'a Topology, port: &NicPort) -> Option<&'a NicInfo> {
+    topology.nics.iter().map(|nic| &nic.info).find(|nic| nic.name == port.name)
+}
+
+pub fn is_mlx5(nic: &NicInfo) -> bool {
+    nic.vendor_id == MELLANOX_VENDOR_ID && nic.part_id >= FIRST_MLX5_PART_ID
 }
 
 impl Doctor<'_> {
@@ -88,21 +76,9 @@ impl Doctor<'_> {
         check: &str,
         status: Status,
         detail: &str,
-        remedy: Option<&'static str>,
+        remedy: Option<&str>,
     ) -> Outcome<()> {
-        if !self.options.json {
-            let word = match status {
-                Status::Ok => "ok",
-                Status::Warning => "warning",
-                Status::Missing => "missing",
-                Status::Broken => "BROKEN",
-            };
-            let remedy =
-                remedy.map_or(String::new(), |remedy| format!("\n{:9}remedy: {remedy}", ""));
-            print(format_args!("{word:9}{check}: {detail}{remedy}"))?;
-        }
-        self.findings.push(Finding { check: check.into(), status, detail: detail.into(), remedy });
-        Ok(())
+        self.findings.add(check, status, detail, remedy)
     }
 
     fn cores(&mut self, setup: &Setup) -> Outcome<()> {
@@ -132,7 +108,8 @@ impl Doctor<'_> {
         placement.warnings.iter().try_for_each(warn)
     }
 
-    fn locked_memory(&mut self) -> Outcome<()> {
+    /// Says whether it is ample.
+    fn locked_memory(&mut self) -> Outcome<bool> {
         let field = |file, name| {
             let text = std::fs::read_to_string(file).ok()?;
             let line = text.lines().find_map(|line| line.strip_prefix(name))?;
@@ -147,16 +124,19 @@ impl Doctor<'_> {
         let is_exempt = is_outermost && capabilities.is_some_and(|bits| bits & CAP_IPC_LOCK != 0);
         let check = "locked memory";
         let Some(limit) = field("/proc/self/limits", "Max locked memory") else {
-            return self.find(check, Status::Warning, "the limit is unknown", Some("mount /proc"));
+            return self
+                .find(check, Status::Warning, "the limit is unknown", Some("mount /proc"))
+                .map(|()| false);
         };
         let Some(bytes) = limit.parse::<u64>().ok().filter(|_| !is_exempt) else {
-            return self.find(check, Status::Ok, "no limit applies", None);
+            return self.find(check, Status::Ok, "no limit applies", None).map(|()| true);
         };
         let detail = format!("the limit is {} KiB, and bounds what NICs can register", bytes >> 10);
         match bytes >= AMPLE_LOCKED_BYTES || self.topology.nics.is_empty() {
-            true => self.find(check, Status::Ok, &detail, None),
-            false => self.find(check, Status::Warning, &detail, Some(LOCKED_MEMORY_REMEDY)),
+            true => self.find(check, Status::Ok, &detail, None)?,
+            false => self.find(check, Status::Warning, &detail, Some(LOCKED_MEMORY_REMEDY))?,
         }
+        Ok(bytes >= AMPLE_LOCKED_BYTES)
     }
 
     fn host(&mut self, setup: &Setup) -> Outcome<()> {
@@ -197,6 +177,17 @@ impl Doctor<'_> {
                 let check = format!("verbs, {port}, {path}");
                 self.probe(&check, (Transport::Verbs, Some(port)), [Memory::Caller; 2], path)?;
             }
+            if device(self.topology, port).is_some_and(is_mlx5) && setup.posting()? != "direct" {
+                let check = format!("verbs, {port}, rdma, direct");
+                self.options.set.push(("verbs.direct".into(), "true".into()));
+                self.probe(
+                    &check,
+                    (Transport::Verbs, Some(port)),
+                    [Memory::Caller; 2],
+                    Path::Rdma,
+                )?;
+                self.options.set.pop();
+            }
         }
         Ok(ports)
     }
@@ -231,7 +222,7 @@ impl Doctor<'_> {
     fn locally(&mut self, check: &str, setup: &Setup, memory: Memory) -> Outcome<()> {
         let setup = setup.clone().set("listen", "none").set("require_gpudirect", false);
         let attempt = || probe::locally(&setup.builder()?.start()?, memory);
-        self.judge(check, Path::Local, attempt())
+        self.judge(check, (Path::Local, false), attempt())
     }
 
     /// Tries one path between this process and another, both on the same port if it needs one.
@@ -246,6 +237,12 @@ impl Doctor<'_> {
             let remedy = "leave out --transport and --nic, or change `transport` and `forbid`";
             return self.find(check, Status::Missing, "the settings rule it out", Some(remedy));
         }
+        let nic = port.and_then(|port| device(self.topology, port));
+        if path != Path::Packed && nic.is_some_and(|nic| !nic.rdma_read) {
+            let remedy = "use a device that has it, as EFA does from p4d on; until then transfers \
+                take the packed path";
+            return self.find(check, Status::Missing, "the device has no RDMA READ", Some(remedy));
+        }
         let mut options = self.options.clone();
         options.transport = Some(transport.to_string());
         // An inline run would pin this thread, and with it every later process.
@@ -253,12 +250,13 @@ impl Doctor<'_> {
         options.nic = vec![port.map_or(transport.to_string(), |port| format!("nic:{port}"))];
         options.peer_nic.clear();
         options.set.push(("require_gpudirect".into(), "false".into()));
-        let job = Job::Probe(Probe { path: path.to_string() });
+        let job = Job::Probe(Probe { path: path.to_string(), timed: None });
         let report =
             Setup::pair(&options).and_then(|pair| with_child(pair, &job, memories, None, None));
         let Some(why) = report.as_ref().ok().and_then(|report| report.get("refusal").as_str())
         else {
-            return self.judge(check, path, report.map(|report| report.is_verified()));
+            let is_efa = nic.is_some_and(NicInfo::is_efa);
+            return self.judge(check, (path, is_efa), report.map(|report| report.is_verified()));
         };
         let (cause, remedy) = match path {
             Path::GpuDirect => ("the NIC refused GPU memory", GPUDIRECT_REMEDY),
@@ -274,21 +272,26 @@ impl Doctor<'_> {
         self.find(check, Status::Missing, if is_about_nic { why } else { cause }, Some(remedy))
     }
 
-    fn judge(&mut self, check: &str, path: Path, is_verified: Outcome<bool>) -> Outcome<()> {
+    fn judge(
+        &mut self,
+        check: &str,
+        (path, is_efa): (Path, bool),
+        is_verified: Outcome<bool>,
+    ) -> Outcome<()> {
         let (why, remedy) = match is_verified {
             Ok(true) => {
                 let detail = format!("pages moved by the {path} path, and were verified");
                 return self.find(check, Status::Ok, &detail, None);
             }
             Ok(false) => ("wrong bytes arrived".into(), None),
+            Err(failure) if is_efa && failure.message.contains("no pair of NICs") => {
+                return self.find(check, Status::Broken, &failure.message, Some(EFA_REMEDY));
+            }
             Err(failure) => (failure.message, Some("see what `spinlane info` and dmesg say of it")),
         };
         let remedy = match path {
-            Path::GpuDirect => Some(
-                "PCI traffic between the NIC and the GPU may be blocked; turn ACS off on the \
-                 switches between them, and put the IOMMU in passthrough mode (iommu=pt)",
-            ),
-            _ => remedy.or(Some("do not use this path, and report it as a bug")),
+            Path::GpuDirect => Some(PCI_REMEDY),
+            _ => remedy.or(Some(BUG_REMEDY)),
         };
         self.find(check, Status::Broken, &why, remedy)
     }
