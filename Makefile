@@ -68,7 +68,7 @@ test-python:
 
 test-nixl:
 	@.ci/setup build lint python
-	.ci/python tests/python/test_nixl.py
+	.ci/python tests/nixl
 	.ci/nixl $(RELEASES)
 
 wheel:

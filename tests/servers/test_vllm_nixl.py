@@ -11,12 +11,13 @@ from processes import Namespace, open_url, until
 from test_vllm import B_TOKENS, A, B, assert_b_survives_the_thaw
 from vllm_servers import Server, across, body, running, story
 
+ENV = {"SPINLANE_TEST_NIXL_FIRST": "1"}
 folder, single = test_vllm.folder, test_vllm.single
 
 
 def server(folder, role, *options, **keywords):
     extra = {"backends": ["SPINLANE"]}
-    keywords |= {"launcher": "nixl", "connector": "NixlConnector", "extra": extra}
+    keywords |= {"launcher": "nixl", "connector": "NixlConnector", "extra": extra, "env": ENV}
     return Server(folder, role, "--no-enable-prefix-caching", *options, **keywords)
 
 
@@ -148,6 +149,7 @@ class TestInTwoNamespaces:
 
 def test_the_push_connector_is_refused():
     program = """
+import nixl_cu13
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import push_worker
 from vllm.distributed.nixl_utils import NixlWrapper, nixl_agent_config
 

@@ -18,6 +18,15 @@ PAGE = 4096
 PATIENCE_S = 60
 
 
+def eventually(look):
+    """What `look` gives, once that is true."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (found := look()):
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    return found
+
+
 class Side:
     def __init__(self, pages=256, layers=1, device="cpu", **settings):
         api = import_module(f"{PACKAGE}._api")
@@ -69,11 +78,7 @@ class Side:
         return handle
 
     def finish(self, handle):
-        deadline = time.monotonic() + PATIENCE_S
-        while (state := self.agent.check_xfer_state(handle)) == "PROC":
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
-        assert state == "DONE"
+        eventually(lambda: self.agent.check_xfer_state(handle) == "DONE")
 
     def has_failed(self, handle):
         try:
@@ -86,12 +91,13 @@ class Side:
 
     def hear(self, count):
         """The next notifications, each with its sender."""
-        deadline = time.monotonic() + PATIENCE_S
-        while len(self.heard) < count:
-            assert time.monotonic() < deadline
+
+        def has_them():
             news = self.agent.get_new_notifs()
             self.heard += [(sender, each) for sender in news for each in news[sender]]
-            time.sleep(0.001)
+            return len(self.heard) >= count
+
+        eventually(has_them)
         taken, self.heard = self.heard[:count], self.heard[count:]
         return taken
 

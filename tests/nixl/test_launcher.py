@@ -8,8 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from conftest import python, run
-from nixl_program import PACKAGE
+from side import PACKAGE
 
 import spinlane.nixl
 
@@ -26,10 +25,15 @@ def with_path(folder):
     return os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
 
 
-def failure(program, **options):
-    command = [sys.executable, *LAUNCHER, "-c", AGENT + program]
+def python(*arguments, under=(), status=0, **options):
+    command = [*under, sys.executable, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 1, done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def failure(program, **options):
+    done = python(*LAUNCHER, "-c", AGENT + program, status=1, **options)
     return next(line for line in done.stderr.splitlines() if "ConfigError: " in line)
 
 
@@ -44,7 +48,7 @@ def test_a_child_process_has_it_beside_nixls_own_plugins():
         f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], check=True)"
     )
     up = ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    done = run(*isolated, *up, sys.executable, *LAUNCHER, "-c", parent)
+    done = python(*LAUNCHER, "-c", parent, under=[*isolated, *up])
     assert "['UCX', 'SPINLANE', 'POSIX']" in done.stdout
     assert "INFO: NIXL agent name listens at 127.0.0.1:" in done.stderr
 
@@ -91,6 +95,5 @@ agent().create_backend("SPINLANE", {})
 """
     assert "Use --disaggregation-transfer-backend spinlane" in failure(program)
     env = os.environ | {"SGLANG_DISAGGREGATION_NIXL_BACKEND": "SPINLANE"}
-    command = [sys.executable, "-c", "import spinlane.sglang; spinlane.sglang.load()"]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 1 and "refuses to start SGLang: SGLang's NIXL mode" in done.stderr
+    done = python("-c", "import spinlane.sglang; spinlane.sglang.load()", status=1, env=env)
+    assert "refuses to start SGLang: SGLang's NIXL mode" in done.stderr

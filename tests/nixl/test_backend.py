@@ -1,4 +1,7 @@
-"""The NIXL back end, through NIXL's own Python API."""
+"""The NIXL back end, through NIXL's own Python API.
+
+These need a process of their own: NIXL crashes as it loads behind conda-forge's PyTorch.
+"""
 
 import contextlib
 import mmap
@@ -15,12 +18,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import eventually
-from nixl_program import PACKAGE, PAGE, Side
+from side import PACKAGE, PAGE, Side, eventually
 
 import spinlane.nixl
 
-PROGRAM = str(Path(__file__).with_name("nixl_program.py"))
+PROGRAM = str(Path(__file__).with_name("side.py"))
 # `make test-nixl` also runs these on the emulated NIC.
 TRANSPORTS = os.environ.get("SPINLANE_TEST_TRANSPORTS", "shm tcp").split()
 # Far more than a link holds.
