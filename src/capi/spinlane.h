@@ -650,7 +650,7 @@ spinlane_status spinlane_builder_ignore_environment(struct spinlane_builder *bui
 spinlane_status spinlane_engine_start(const struct spinlane_builder *builder,
                                       struct spinlane_engine **engine);
 
-// Where the engine listens, as "host:port". The text is empty if it does not listen.
+// The "host:port" to give to peers. The text is empty if it does not listen.
 spinlane_status spinlane_engine_address(const struct spinlane_engine *engine,
                                         char *text,
                                         size_t capacity,

@@ -83,6 +83,15 @@ impl Builder {
         self.with("listen", address.to_string())
     }
 
+    /// Sets the `host` or `host:port` by which peers know this engine, which may be the address of a
+    /// NAT or a name that only they can resolve.
+    ///
+    /// Without [`listen`](Self::listen) the engine then listens by itself: with a secret on every
+    /// interface, and with none at that host, for this user alone.
+    pub fn advertise(self, address: impl Display) -> Self {
+        self.with("advertise", address.to_string())
+    }
+
     /// Sets the secret that peers must share: 1 to 4096 bytes, not counting line ends at its end.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         self.with("secret", OsStr::from_bytes(secret.as_ref()))

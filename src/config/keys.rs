@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::address::{self, Address};
 use super::choices::{Drive, Idle, Transport};
 use super::filter::Filter;
 use super::nic::Nic;
@@ -106,7 +107,11 @@ pub(super) static KEYS: &[Key] = &[
     field!("core", cores, cores, |cores: &Vec<_>| show_cores(cores)),
     field!("idle", idle, |text| or_auto(text, Idle::parse), show_or_auto),
     time!("spin", spin, Duration::ZERO..=HOUR),
-    field!("listen", listen, address, |at: &Option<String>| at.as_deref().unwrap_or("none").into()),
+    field!("listen", listen, listen, show_or_none),
+    field!("listen_ports", listen_ports, |text| or_auto(text, address::ports), |ports| {
+        show_or_auto(&ports.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end())))
+    }),
+    field!("advertise", advertise, |text| or_auto(text, advertise), show_or_auto),
     Key { name: "secret", target: Target::Secret },
     Key { name: "secret_file", target: Target::SecretFile },
     field!("insecure", insecure, text::flag, ToString::to_string),
@@ -115,6 +120,12 @@ pub(super) static KEYS: &[Key] = &[
     time!("heartbeat", heartbeat, MILLISECOND..=HOUR),
     time!("peer_timeout", peer_timeout, MILLISECOND..=YEAR),
     time!("handshake_timeout", handshake_timeout, MILLISECOND..=HOUR),
+    field!(
+        "connect_timeout",
+        connect_timeout,
+        |text| or_auto(text, |text| time(text, MILLISECOND..=YEAR)),
+        |time: &Option<Duration>| show_or_auto(&time.map(show_duration))
+    ),
     time!("linger", linger, Duration::ZERO..=HOUR),
     count!("max_peers", max_peers, 1..=65_535),
     count!("max_pending_handshakes", max_pending_handshakes, 1..=65_535),
@@ -251,20 +262,24 @@ fn group(text: &str) -> Parsed<String> {
     Ok(group)
 }
 
-fn address(text: &str) -> Parsed<Option<String>> {
+fn listen(text: &str) -> Parsed<Option<Address>> {
     if is(text, "none") {
         return Ok(None);
     }
-    let text = text.trim();
-    let valid = text.rsplit_once(':').is_some_and(|(host, port)| {
-        let bracketed = host.starts_with('[') && host.ends_with(']');
-        let plain = !host.contains(|c: char| c.is_whitespace() || c.is_control() || c == '/');
-        !host.is_empty() && plain && bracketed == host.contains(':') && port.parse::<u16>().is_ok()
-    });
-    if !valid {
-        return Err("write host:port, such as 127.0.0.1:7400, 0.0.0.0:7400 or [::]:7400".into());
-    }
-    Ok(Some(text.to_owned()))
+    Address::parse(text).filter(|address| address.port.is_some()).map(Some).ok_or_else(|| {
+        "write host:port, such as 127.0.0.1:7400, 0.0.0.0:7400 or [::]:7400; a range of ports is \
+         `listen_ports`"
+            .into()
+    })
+}
+
+fn advertise(text: &str) -> Parsed<Address> {
+    let forms = "write host or host:port, such as decode-7, 203.0.113.7:7400 or 2001:db8::7";
+    Address::parse(text).ok_or_else(|| forms.into())
+}
+
+fn show_or_none(address: &Option<Address>) -> String {
+    address.as_ref().map_or("none".into(), Address::to_string)
 }
 
 /// Reads a list of transports, in which `word` stands for those in `meaning`.

@@ -4,6 +4,7 @@
 //! and one merge applies them in order of precedence. Everything here is plain data, owned by its
 //! caller. `docs/configuration.md` lists the keys.
 
+mod address;
 mod assignment;
 pub(crate) mod builder;
 pub(crate) mod choices;
@@ -21,6 +22,7 @@ pub(crate) mod testkit;
 mod tests;
 mod text;
 
+pub(crate) use address::Address;
 pub use assignment::Origin;
 pub(crate) use builder::Builder;
 pub(crate) use choices::{Drive, Idle, Transport};

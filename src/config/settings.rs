@@ -1,7 +1,8 @@
 //! Every setting of an engine, with its default.
 
-use std::{fmt, time::Duration};
+use std::{fmt, ops::RangeInclusive, time::Duration};
 
+use super::address::Address;
 use super::choices::{Drive, Idle, Transport};
 use super::filter::Filter;
 use super::nic::Nic;
@@ -22,8 +23,12 @@ pub(crate) struct Settings {
     pub idle: Option<Idle>,
     /// How long [`Idle::Sleep`] spins first.
     pub spin: Duration,
-    /// Where to accept peers, as `host:port`.
-    pub listen: Option<String>,
+    /// Where to accept peers. It has a port.
+    pub listen: Option<Address>,
+    /// The ports to choose from, where that is left to the engine.
+    pub listen_ports: Option<RangeInclusive<u16>>,
+    /// What peers are told. Without `listen` it makes the engine listen too.
+    pub advertise: Option<Address>,
     pub secret: Option<Secret>,
     /// Allows peers beyond this host and user with no secret.
     pub insecure: bool,
@@ -35,6 +40,8 @@ pub(crate) struct Settings {
     pub heartbeat: Duration,
     pub peer_timeout: Duration,
     pub handshake_timeout: Duration,
+    /// How long `connect` tries an address at which no socket connects, if its own time is longer.
+    pub connect_timeout: Option<Duration>,
     /// How long shutdown waits for messages that were already sent to leave.
     pub linger: Duration,
     pub max_peers: usize,
@@ -65,6 +72,8 @@ impl Default for Settings {
             idle: None,
             spin: Duration::from_micros(200),
             listen: None,
+            listen_ports: None,
+            advertise: None,
             secret: None,
             insecure: false,
             deadline: Duration::from_secs(30),
@@ -72,11 +81,12 @@ impl Default for Settings {
             heartbeat: Duration::from_millis(500),
             peer_timeout: Duration::from_secs(10),
             handshake_timeout: Duration::from_secs(10),
+            connect_timeout: None,
             linger: Duration::from_millis(500),
             max_peers: 1024,
             max_pending_handshakes: 256,
-            max_grants: 4096,
-            max_regions: 4096,
+            max_grants: 1 << 17,
+            max_regions: 1 << 17,
             signals: 4096,
             inbox_bytes: 1 << 20,
             require_gpudirect: false,

@@ -109,6 +109,32 @@ fn selectors_and_names_ignore_case() {
 }
 
 #[test]
+fn addresses_are_read_in_every_form() {
+    use super::Address;
+    let shown = |address: Option<Address>| address.map(|address| address.to_string());
+    for (text, expected) in [
+        (" decode-7 ", "decode-7"),
+        ("192.0.2.7:7400", "192.0.2.7:7400"),
+        ("2001:db8::7", "[2001:db8::7]"),
+        ("2001:db8::7:7400", "[2001:db8::7:7400]"),
+        ("2001:db8::7:17400", "[2001:db8::7]:17400"),
+        ("[::ffff:192.0.2.7]", "[::ffff:192.0.2.7]"),
+        ("fe80::7%eth0", "[fe80::7%eth0]"),
+        ("fe80::7%eth0:7400", "[fe80::7%eth0]:7400"),
+        ("[FE80::7%2]:7400", "[FE80::7%2]:7400"),
+    ] {
+        assert_eq!(shown(Address::parse(text)).as_deref(), Some(expected));
+    }
+    assert_eq!(shown(Address::with_port("::1:7400")).as_deref(), Some("[::1]:7400"));
+    for text in ["", ":7400", "a:b", "a:70000", "[a]", "[::1", "fe80::7%", "a b", "http://a:1"] {
+        assert_eq!(Address::parse(text), None, "{text}");
+    }
+    for text in ["0", "9-8", "1-65536", "a"] {
+        refuses(Builder::default().set("listen_ports", text), &["21000-21050"]);
+    }
+}
+
+#[test]
 fn a_version_1_file_keeps_its_meaning() {
     let (settings, configuration) = load(VERSION_1).unwrap();
     let expected = "transport=shm,verbs forbid=tcp drive=inline nic=gpu:0,nic:mlx5_1:2 \

@@ -3,20 +3,21 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockAddr};
 
+use super::binding::{self, Binding};
 use super::handle::ControlHandle;
 use super::socket::{Socket, open, unix_address, unless_blocked};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::sys::os::event::EventFd;
 use crate::sys::os::fork::CloseOnFork;
 use crate::sys::os::is_out_of_descriptors;
-use crate::wire::handshake::{Frame, Gate, Refusal, Trust};
+use crate::wire::handshake::{Frame, Gate, Refusal};
 
 /// The kernel cuts it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -30,7 +31,7 @@ pub(super) struct Acceptor {
     unix: CloseOnFork<socket2::Socket>,
     /// Makes room to take a connection and say why it is refused, when descriptors have run out.
     spare: Option<EventFd>,
-    pub address: SocketAddr,
+    pub binding: Binding,
     /// On TCP, and on the Unix socket.
     pending: [Pending; 2],
     has_failed: bool,
@@ -59,58 +60,28 @@ impl Pending {
 }
 
 impl Acceptor {
-    pub fn bind(text: &str, gate: &Gate, control: Arc<ControlHandle>) -> Result<Self> {
-        let action = format!("listen at {text}");
-        let mut addresses = resolve(text, &action)?;
-        if gate.trust == Trust::SameUser {
-            addresses.retain(|address| address.ip().to_canonical().is_loopback());
-        }
-        let cause = "it is beyond loopback, and there is no secret";
-        let mut failure = Error::new(ErrorKind::Config, &action, cause).remedy(
-            "give every engine the same secret (SPINLANE_SECRET), or let anyone in with \
-             SPINLANE_INSECURE=1",
-        );
-        for address in addresses {
-            match Self::bind_one(address, gate, control.clone()) {
-                Ok(acceptor) => return Ok(acceptor),
-                // Peers would reach whoever holds this address, and not the name's next one.
-                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                    return Err(Error::os(action, error).remedy("choose another port, or 0"));
-                }
-                Err(error) => failure = Error::os(&action, error),
-            }
-        }
-        Err(failure)
-    }
-
-    fn bind_one(address: SocketAddr, gate: &Gate, control: Arc<ControlHandle>) -> io::Result<Self> {
-        let listen = |address: SockAddr| {
-            let socket = open::<socket2::Socket>(address.domain())?;
-            if address.domain() != Domain::UNIX {
-                // A restarted engine takes its port back at once.
-                socket.set_reuse_address(true)?;
-                // Accepted sockets inherit it.
-                socket.set_tcp_nodelay(true)?;
-            }
-            socket.bind(&address)?;
-            socket.listen(BACKLOG)?;
-            io::Result::Ok(socket)
-        };
-        let (unix, tcp) = (listen(unix_address(gate.unix)?)?, listen(address.into())?);
-        let address = tcp.local_addr()?.as_socket().unwrap_or(address);
-        let limit = control.workers.settings.max_pending_handshakes;
-        let pending = [(); 2].map(|()| Pending { keys: BTreeSet::new(), limit });
-        let spare = EventFd::new().ok();
-        Ok(Self {
-            control,
+    /// `None` if the settings ask for no listener.
+    pub fn bind(gate: &Gate, control: Arc<ControlHandle>) -> Result<Option<Self>> {
+        let settings = &control.workers.settings;
+        let bound = binding::bind(settings, |address| {
+            let tcp = listen(address.into())?;
+            let address = tcp.local_addr()?.as_socket().unwrap_or(address);
+            Ok((tcp, address))
+        })?;
+        let Some((tcp, binding)) = bound else { return Ok(None) };
+        let unix = unix_address(gate.unix).and_then(listen);
+        let unix = unix.map_err(|error| Error::os("listen at a Unix socket", error))?;
+        let limit = settings.max_pending_handshakes;
+        Ok(Some(Self {
             tcp,
             unix,
-            spare,
-            address,
-            pending,
+            spare: EventFd::new().ok(),
+            binding,
+            pending: [(); 2].map(|()| Pending { keys: BTreeSet::new(), limit }),
             has_failed: false,
             last_refusal: None,
-        })
+            control,
+        }))
     }
 
     pub fn fds(&self) -> [BorrowedFd<'_>; 2] {
@@ -167,6 +138,23 @@ impl Acceptor {
     }
 }
 
+fn listen(address: SockAddr) -> io::Result<CloseOnFork<socket2::Socket>> {
+    let socket = open::<socket2::Socket>(address.domain())?;
+    if address.domain() != Domain::UNIX {
+        // A restarted engine takes its port back at once.
+        socket.set_reuse_address(true)?;
+        // Accepted sockets inherit it.
+        socket.set_tcp_nodelay(true)?;
+    }
+    if address.domain() == Domain::IPV6 {
+        // Whatever the system's default, `[::]` takes IPv4 too.
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address)?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}
+
 fn take<T: AsFd + From<OwnedFd>>(listener: &socket2::Socket) -> io::Result<Option<CloseOnFork<T>>> {
     unless_blocked(CloseOnFork::open(|| {
         let (socket, _) = listener.accept()?;
@@ -179,19 +167,5 @@ impl Drop for Acceptor {
     fn drop(&mut self) {
         let _ = self.tcp.shutdown(Shutdown::Both);
         let _ = self.unix.shutdown(Shutdown::Both);
-    }
-}
-
-/// The addresses behind `host:port`, of which there is at least one.
-pub(super) fn resolve(text: &str, action: &str) -> Result<Vec<SocketAddr>> {
-    let unknown = |cause: &dyn std::fmt::Display| Error::new(ErrorKind::Connect, action, cause);
-    match text.trim().to_socket_addrs().map(Vec::from_iter) {
-        Ok(addresses) if addresses.is_empty() => Err(unknown(&"the host has no address")),
-        Ok(addresses) => Ok(addresses),
-        Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
-            Err(Error::new(ErrorKind::InvalidInput, action, error)
-                .remedy("write host:port, such as decode-7:7400, 192.0.2.7:7400 or [::1]:7400"))
-        }
-        Err(error) => Err(unknown(&error)),
     }
 }

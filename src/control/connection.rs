@@ -277,9 +277,7 @@ impl ControlConn {
     pub fn meet(&mut self, own: &Profile, message: Message) -> Result<&Profile, End> {
         let Message::Profile(peer) = message else { return Err(Fault::Protocol.into()) };
         if let Some(cause) = peer.excess() {
-            let error = Error::new(ErrorKind::Limit, self.action(), cause);
-            tracing::warn!(%error, "refused a connection");
-            return Err(error.into());
+            return Err(Error::new(ErrorKind::Limit, self.action(), cause).into());
         }
         if peer.instance == own.instance { Err(End::Myself) } else { Ok(self.peer.insert(*peer)) }
     }
@@ -444,8 +442,13 @@ impl ControlConn {
             Stage::Negotiating(id, _) => cx.peers.return_id(id),
             Stage::Unadmitted => {}
         }
-        if let (Err(refused), true) = (&outcome, self.waiters.is_empty()) {
-            tracing::debug!(peer = self.name, error = %refused.error, "a control socket ended");
+        if let (Err(Refused { error, is_passing }), true) = (&outcome, self.waiters.is_empty()) {
+            // No call reports it at this end, where the cause, such as a limit, may lie.
+            if !is_passing && matches!(error.kind(), ErrorKind::Limit | ErrorKind::OutOfMemory) {
+                tracing::warn!(peer = self.name, %error, "refused a connection");
+            } else {
+                tracing::debug!(peer = self.name, %error, "a control socket ended");
+            }
         }
         self.waiters.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
     }

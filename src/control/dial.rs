@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, bounded};
 
-use super::acceptor::resolve;
+use super::binding::resolve;
 use super::handle::{Command, ControlHandle, Dial, Refused};
 use super::handshake::HandshakeError;
 use super::later;
-use super::socket::connect_tcp;
+use super::socket::{canonical, connect_tcp};
+use crate::config::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::id::Id;
 use crate::shared::PeerState;
@@ -23,6 +24,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// How long one address may take, before the next gets its turn or a shutdown is noticed.
 const LONGEST_TRY: Duration = Duration::from_secs(3);
+
+const CHECK_THE_WAY: &str =
+    "check that an engine listens there, and that no firewall is in the way";
 
 /// It starts no further try once `is_unwanted` holds.
 pub(crate) fn connect(
@@ -37,16 +41,23 @@ pub(crate) fn connect(
     let left = || deadline.saturating_duration_since(Instant::now());
     let (addresses, mut pause) = (look_up(control, address, action, deadline)?, FIRST_PAUSE);
     let mut failure = HandshakeError::TimedOut.error(action);
+    let patience = control.workers.settings.connect_timeout.unwrap_or(Duration::MAX);
+    // Since when no socket has connected.
+    let mut unreached = Instant::now();
     while !left().is_zero() && !is_unwanted() {
         for (index, target) in addresses.iter().enumerate() {
-            let share = left() / (addresses.len() - index) as u32;
+            let time = left().min(patience.saturating_sub(unreached.elapsed()));
+            let share = time / (addresses.len() - index) as u32;
             let timeout = share.clamp(Duration::from_millis(1), LONGEST_TRY);
             let refused = match connect_tcp(*target, timeout) {
                 // With nobody listening, the kernel may pick the port itself as the source.
                 Ok(socket) if socket.local_addr().ok() == socket.peer_addr().ok() => continue,
                 Ok(socket) => match shake_hands(control, socket, address, *target, deadline) {
                     Some(Ok(state)) => return Ok(state),
-                    Some(Err(refused)) => refused,
+                    Some(Err(refused)) => {
+                        unreached = Instant::now();
+                        refused
+                    }
                     None if failure.kind() == ErrorKind::Limit => return Err(failure),
                     None => return Err(HandshakeError::TimedOut.error(action)),
                 },
@@ -56,6 +67,15 @@ pub(crate) fn connect(
             if !refused.is_passing {
                 return Err(failure);
             }
+        }
+        if unreached.elapsed() >= patience {
+            return Err(match failure.kind() {
+                ErrorKind::TimedOut => {
+                    let cause = format!("nothing has answered there for {patience:?}");
+                    Error::new(ErrorKind::Connect, action, cause).remedy(CHECK_THE_WAY)
+                }
+                _ => failure,
+            });
         }
         control.directory.pause(pause.min(left()));
         pause = (pause * 2).min(LONGEST_PAUSE);
@@ -72,9 +92,13 @@ fn look_up(
     deadline: Instant,
 ) -> Result<Vec<SocketAddr>> {
     if let Ok(numeric) = address.trim().parse() {
-        return Ok(vec![numeric]);
+        return Ok(vec![canonical(numeric)]);
     }
-    let (name, doing) = (address.to_owned(), action.to_owned());
+    let name = Address::with_port(address).ok_or_else(|| {
+        Error::new(ErrorKind::InvalidInput, action, "it is no host with a port")
+            .remedy("write host:port, such as decode-7:7400, 192.0.2.7:7400 or [::1]:7400")
+    })?;
+    let doing = action.to_owned();
     await_lookup(control, move || resolve(&name, &doing), action, deadline)
 }
 
@@ -156,7 +180,6 @@ fn unreachable(action: &str, cause: io::Error) -> Refused {
         io::ErrorKind::TimedOut => ErrorKind::TimedOut,
         _ => ErrorKind::Connect,
     };
-    let error = Error::new(kind, action, cause)
-        .remedy("check that an engine listens there, and that no firewall is in the way");
+    let error = Error::new(kind, action, cause).remedy(CHECK_THE_WAY);
     Refused { error, is_passing: true }
 }

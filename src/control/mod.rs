@@ -5,6 +5,7 @@
 //! resolving a RoCE address or dropping a region's owner, goes to a thread pool.
 
 mod acceptor;
+mod binding;
 mod candidate;
 mod channel;
 mod connection;
@@ -41,6 +42,7 @@ mod thread_pool;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use binding::Binding;
 pub(crate) use directory::PeerChange;
 pub(crate) use handle::ControlHandle;
 pub(crate) use nic::{OpenNic, Opener};

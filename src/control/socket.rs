@@ -66,7 +66,8 @@ impl Socket {
     /// Both ends of a TCP socket, in words that are the same at either end.
     pub fn addresses(&self) -> String {
         let Self::Tcp(stream) = self else { return String::new() };
-        let mut ends = [stream.local_addr(), stream.peer_addr()].map(|end| end.ok().map(canonical));
+        let words = |end: SocketAddr| (end.ip().to_canonical(), end.port());
+        let mut ends = [stream.local_addr(), stream.peer_addr()].map(|end| end.ok().map(words));
         ends.sort();
         format!("{ends:?}")
     }
@@ -120,7 +121,9 @@ pub(super) fn unix_address(unix: UnixName) -> io::Result<SockAddr> {
 
 /// An IPv4 address as such, even if a socket of both families shows it as IPv6.
 pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
+    let ip = address.ip().to_canonical();
+    // An IPv6 address keeps its interface.
+    if ip.is_ipv4() { SocketAddr::new(ip, address.port()) } else { address }
 }
 
 /// Whether the other end closed the socket, or its process ended.

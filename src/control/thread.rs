@@ -1,11 +1,11 @@
 //! The control thread's loop: it sleeps in epoll, and hands what wakes it to the part concerned.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::acceptor::Acceptor;
+use super::binding::Binding;
 use super::connection::Context;
 use super::connections::Connections;
 use super::directory::PeerChange;
@@ -42,7 +42,7 @@ pub(crate) struct ControlThread {
     control: Arc<ControlHandle>,
     thread: JoinHandle<()>,
     /// Where it listens, if the settings ask for that.
-    pub address: Option<SocketAddr>,
+    pub binding: Option<Binding>,
 }
 
 impl ControlThread {
@@ -54,10 +54,10 @@ impl ControlThread {
         no_nic: String,
     ) -> Result<Self> {
         let state = EventLoop::new(control.clone(), pollers, homes, no_nic)?;
-        let address = state.acceptor.as_ref().map(|acceptor| acceptor.address);
+        let binding = state.acceptor.as_ref().map(|acceptor| acceptor.binding.clone());
         let thread = thread::Builder::new().name("spinlane-ctl".into()).spawn(|| state.run());
         let thread = thread.map_err(|error| Error::os("start the control thread", error))?;
-        Ok(Self { control, thread, address })
+        Ok(Self { control, thread, binding })
     }
 
     /// Closes every socket. Call it after the workers have stopped, since they report to it.
@@ -88,8 +88,7 @@ impl EventLoop {
         let trust =
             Trust::new(settings.secret.as_ref().map(|secret| &*secret.0), settings.insecure);
         let gate = Gate { trust, unix: random_bytes()?, voucher_key: random_bytes()? };
-        let bind = |at: &String| Acceptor::bind(at, &gate, control.clone());
-        let acceptor = settings.listen.as_ref().map(bind).transpose()?;
+        let acceptor = Acceptor::bind(&gate, control.clone())?;
         let epoll = Arc::new(Epoll::new()?);
         epoll.add(&*control.commands.alarm, COMMANDS_KEY, false)?;
         epoll.add(&control.workers.notice_alarm, NOTICES_KEY, false)?;

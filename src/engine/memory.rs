@@ -13,7 +13,8 @@ use crate::memory::pool::{MAX_SLOT_BYTES, MAX_SLOTS};
 use crate::memory::segments::MAX_SEGMENTS;
 use crate::memory::{Place, Pool, Region};
 use crate::sys::os::affinity;
-use crate::sys::os::memory::{Mapping, check_ranges};
+use crate::sys::os::maps::Maps;
+use crate::sys::os::memory::Mapping;
 
 impl Engine {
     /// Allocates a region of zeroed memory. Peers on this host copy straight out of such memory.
@@ -122,6 +123,38 @@ impl Engine {
         unsafe { enrol(&self.control, backing, Role::ReadOnlyRegion) }.map(Region::new)
     }
 
+    /// Makes a region of each pointer and length, in order, or none. One that this process cannot
+    /// write is [read-only](Region::is_read_only). Each region keeps a clone of `owner`.
+    ///
+    /// Before Linux 6.11 every registration reads the process's list of mappings, and this call
+    /// reads it once for all.
+    ///
+    /// # Errors
+    ///
+    /// As for [`register_read_only`](Self::register_read_only).
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register), for every range.
+    pub unsafe fn register_each(
+        &self,
+        ranges: &[(*mut u8, u64)],
+        owner: impl Clone + Send + 'static,
+    ) -> Result<Vec<Region>> {
+        self.control.check("register memory")?;
+        let mut maps = Maps::open();
+        let one = |&(pointer, len): &(*mut u8, u64)| {
+            let (place, range) = (gpu::locate(pointer as u64, len)?, (pointer as u64, len));
+            let is_writable = place != Place::Host || maps.check(range, false)?;
+            let role = if is_writable { Role::Region } else { Role::ReadOnlyRegion };
+            let owner = Box::new(owner.clone());
+            let backing = Backing { place, ranges: vec![range], owner, memfd: None };
+            // SAFETY: The caller vouches for the range.
+            unsafe { enrol(&self.control, backing, role) }.map(Region::new)
+        };
+        ranges.iter().map(one).collect()
+    }
+
     /// Makes a region of these bytes. A `Vec<u8>` or a `Box<[u8]>` is not copied.
     ///
     /// # Errors
@@ -183,7 +216,8 @@ impl Engine {
         self.control.check("register memory")?;
         let (place, ranges) = merge(given)?;
         if place == Place::Host {
-            check_ranges(&ranges, role != Role::ReadOnlyRegion)?;
+            let (mut maps, must_write) = (Maps::open(), role != Role::ReadOnlyRegion);
+            ranges.iter().try_for_each(|&range| maps.check(range, must_write).map(drop))?;
         }
         Ok(Backing { place, ranges, owner, memfd: None })
     }

@@ -20,7 +20,7 @@ pub use connecting::Connecting;
 pub use event::PeerEvent;
 
 use crate::config::{Builder, Drive};
-use crate::control::{ControlHandle, ControlThread, dial};
+use crate::control::{Binding, ControlHandle, ControlThread, dial};
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::Metrics;
 use crate::peer::{Closer, Peer, PeerId};
@@ -54,7 +54,7 @@ const JOBS_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Engine {
     control: Arc<ControlHandle>,
     pollers: Arc<Pollers>,
-    address: Option<SocketAddr>,
+    binding: Option<Binding>,
     /// `None` after shutdown.
     running: Mutex<Option<ControlThread>>,
 }
@@ -68,7 +68,13 @@ impl Engine {
     /// Where the engine [listens](Builder::listen), with the port that it was given if it asked
     /// for port 0.
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.address
+        self.binding.as_ref().map(|binding| binding.local)
+    }
+
+    /// The `host:port` to give to peers: what the engine [advertises](Builder::advertise), or else
+    /// where it listens.
+    pub fn advertised_address(&self) -> Option<&str> {
+        self.binding.as_ref().map(|binding| &*binding.advertised)
     }
 
     /// Connects to the engine that listens at `host:port`, and keeps trying while nobody does.
@@ -82,7 +88,7 @@ impl Engine {
     /// | Kind | Cause |
     /// |---|---|
     /// | [`InvalidInput`](ErrorKind::InvalidInput) | the address is malformed |
-    /// | [`Connect`](ErrorKind::Connect) | an unknown host, nobody listening, another version, or no transport that works |
+    /// | [`Connect`](ErrorKind::Connect) | an unknown host, nobody listening, no socket within `connect_timeout`, another version, or no transport that works |
     /// | [`Auth`](ErrorKind::Auth) | the secrets differ, or there is none and the peer is not this user on this host |
     /// | [`Limit`](ErrorKind::Limit) | either side has `max_peers` peers |
     /// | [`TimedOut`](ErrorKind::TimedOut) | no answer came; the connection may still come about |
@@ -104,7 +110,7 @@ impl Engine {
     pub fn accept(&self, timeout: Duration) -> Result<Peer> {
         let action = "accept a peer";
         self.control.check(action)?;
-        if self.address.is_none() {
+        if self.binding.is_none() {
             return Err(Error::new(ErrorKind::InvalidInput, action, "the engine does not listen")
                 .remedy("give it an address with `listen`"));
         }
@@ -279,6 +285,9 @@ impl Drop for Engine {
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let nics: Vec<_> = self.control.nics.iter().map(|nic| &nic.choice.name).collect();
-        f.debug_struct("Engine").field("address", &self.address).field("nics", &nics).finish()
+        f.debug_struct("Engine")
+            .field("address", &self.local_address())
+            .field("nics", &nics)
+            .finish()
     }
 }

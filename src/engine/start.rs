@@ -43,11 +43,11 @@ impl Engine {
         let start_control = || {
             let control = ControlHandle::new(pollers.workers.clone(), nics, sites)?;
             let thread = ControlThread::start(control.clone(), pollers.clone(), homes, no_nic)?;
-            Result::<_>::Ok((control, thread.address, thread))
+            Result::<_>::Ok((control, thread.binding.clone(), thread))
         };
-        let (control, address, thread) = start_control().inspect_err(|_| pollers.stop())?;
+        let (control, binding, thread) = start_control().inspect_err(|_| pollers.stop())?;
         let running = Mutex::new(Some(thread));
-        Ok(Self { control, pollers, address, running })
+        Ok(Self { control, pollers, binding, running })
     }
 }
 

@@ -175,6 +175,11 @@ impl Region {
         self.len() == 0
     }
 
+    /// Whether neither this engine nor a peer may write it.
+    pub fn is_read_only(&self) -> bool {
+        !self.memory().writable
+    }
+
     /// Where the memory lives.
     pub fn place(&self) -> Place {
         self.memory().start.place

@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::sys::os::memory::Mapping;
+use crate::sys::os::sparse;
 
 /// Less than this is no larger than what the engine allocates without asking.
 const UNCHECKED_BYTES: usize = 4 << 20;
@@ -13,4 +14,12 @@ pub(crate) fn check_room(bytes: usize, action: &str, remedy: &str) -> Result<()>
     }
     let explain = |error: Error| Error::new(error.kind(), action, error).remedy(remedy);
     Mapping::anonymous(bytes).map(drop).map_err(explain)
+}
+
+/// For tables of which only the used part is backed: fails unless the address space holds them.
+pub(crate) fn check_sparse_room(bytes: usize, action: &str, remedy: &str) -> Result<()> {
+    if bytes < UNCHECKED_BYTES {
+        return Ok(());
+    }
+    sparse::check_address_space(bytes).map_err(|errno| Error::os(action, errno).remedy(remedy))
 }

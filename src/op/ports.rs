@@ -9,7 +9,7 @@ use super::slab::{Op, Slab};
 use crate::shared::Garbage;
 use crate::sync::bell::Bell;
 use crate::sync::flags::Flags;
-use crate::sync::shim::{AtomicU64, Ordering, zeroed_words};
+use crate::sync::shim::{AtomicU64, Ordering, ZeroedWords, zeroed_words};
 use crate::sync::words::Words;
 use crate::sync::{counted, handoff};
 
@@ -33,7 +33,7 @@ pub(crate) struct PortShared {
     /// By slot, the serial of the last operation that was cancelled.
     pub cancelled: Words,
     /// By slot, the serial of a contested receive that no worker has claimed yet.
-    unclaimed: Box<[AtomicU64]>,
+    unclaimed: ZeroedWords,
 }
 
 impl PortShared {

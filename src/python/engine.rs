@@ -74,10 +74,10 @@ impl Engine {
         })
     }
 
-    /// Where the engine listens, as "host:port", with the port that it got if it asked for 0.
+    /// The "host:port" to give to peers: what the engine advertises, or else where it listens.
     #[getter]
     fn address(&self) -> PyResult<Option<String>> {
-        Ok(self.runtime.engine()?.local_address().map(|address| address.to_string()))
+        Ok(self.runtime.engine()?.advertised_address().map(str::to_owned))
     }
 
     /// Connects to the engine at "host:port", and keeps trying while nobody listens there.

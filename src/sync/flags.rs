@@ -2,13 +2,13 @@
 
 use crossbeam_utils::CachePadded;
 
-use super::shim::{AtomicU64, Ordering, ordering, zeroed_words};
+use super::shim::{AtomicU64, Ordering, ZeroedWords, ordering, zeroed_words};
 
 /// Three levels of bits, each of which says which words of the next may have one set.
 pub(crate) struct Flags {
     any: CachePadded<AtomicU64>,
-    words: Box<[AtomicU64]>,
-    flags: Box<[AtomicU64]>,
+    words: ZeroedWords,
+    flags: ZeroedWords,
 }
 
 impl Flags {

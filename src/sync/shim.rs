@@ -35,13 +35,17 @@ impl<T> UnsafeCell<T> {
     }
 }
 
+#[cfg(spinlane_loom)]
+pub(crate) type ZeroedWords = Box<[AtomicU64]>;
+#[cfg(not(spinlane_loom))]
+pub(crate) type ZeroedWords = crate::sys::os::sparse::SparseWords;
+
 /// Words that are 0. The system backs only the pages that come to be used.
-pub(crate) fn zeroed_words(count: usize) -> Box<[AtomicU64]> {
+pub(crate) fn zeroed_words(count: usize) -> ZeroedWords {
     #[cfg(spinlane_loom)]
     return (0..count).map(|_| AtomicU64::new(0)).collect();
     #[cfg(not(spinlane_loom))]
-    <[AtomicU64] as zerocopy::FromZeros>::new_box_zeroed_with_elems(count)
-        .unwrap_or_else(|_| std::alloc::handle_alloc_error(std::alloc::Layout::new::<u64>()))
+    ZeroedWords::new(count)
 }
 
 /// The ordering used at a named site. A model weakens it, to show that it is needed.

@@ -1,6 +1,6 @@
 //! A set of indices that any thread adds to and one thread at a time empties.
 
-use super::shim::{AtomicU64, Ordering, ordering, zeroed_words};
+use super::shim::{AtomicU64, Ordering, ZeroedWords, ordering, zeroed_words};
 
 /// A linked stack. Links hold an index plus 1, so that 0 is the end.
 ///
@@ -8,7 +8,7 @@ use super::shim::{AtomicU64, Ordering, ordering, zeroed_words};
 #[derive(Debug)]
 pub(crate) struct Stack {
     top: AtomicU64,
-    below: Box<[AtomicU64]>,
+    below: ZeroedWords,
 }
 
 impl Stack {

@@ -1,13 +1,13 @@
 //! A table of stamped entries, which readers see whole or not at all.
 
-use super::shim::{AtomicU64, Ordering, ordering, zeroed_words};
+use super::shim::{AtomicU64, Ordering, ZeroedWords, ordering, zeroed_words};
 
 const FIELDS: usize = 4;
 const CLOSED: u64 = 0;
 
 /// Each entry is a stamp and four fields. One stamp always goes with the same fields.
 #[derive(Debug)]
-pub(crate) struct Table(Box<[AtomicU64]>);
+pub(crate) struct Table(ZeroedWords);
 
 impl Table {
     pub fn new(entries: usize) -> Self {

@@ -1,9 +1,9 @@
 //! Words that only rise. Whoever sees a value also sees what was done before it was reached.
 
-use super::shim::{AtomicU64, Ordering, ordering, zeroed_words};
+use super::shim::{Ordering, ZeroedWords, ordering, zeroed_words};
 
 #[derive(Debug)]
-pub(crate) struct Words(Box<[AtomicU64]>);
+pub(crate) struct Words(ZeroedWords);
 
 impl Words {
     pub fn new(count: usize) -> Self {

@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::gpu::copier::Copier;
 use crate::gpu::stager::Staging;
 use crate::memory::id::Id;
-use crate::memory::room::check_room;
+use crate::memory::room::{check_room, check_sparse_room};
 use crate::op::gpus::Gpu;
 use crate::op::ports::PortEnd;
 use crate::rail::{Rail, RailSpec};
@@ -28,12 +28,18 @@ use crate::topology::{Costs, Site};
 const PEER_ENTRY_BYTES: usize = 2 * size_of::<Command>() + 6 * size_of::<Notice>() + 512;
 const TASK_ENTRY_BYTES: usize = 32;
 
-/// No less than the tables of one peer take, between its state and its connection.
-fn peer_bytes(settings: &Settings, theirs: Terms) -> usize {
+/// Checks that `bytes` and the tables of one peer, between its state and its connection, fit.
+fn check_room_with_peer(
+    bytes: usize,
+    (settings, theirs): (&Settings, Terms),
+    action: &str,
+    remedy: &str,
+) -> Result<()> {
     let entries = 2 * settings.max_grants + settings.max_regions;
     let their_entries = theirs.max_grants as usize + theirs.max_regions as usize;
-    let kept_bytes = theirs.message_slots as usize * KEPT_SLOT_BYTES;
-    settings.inbox_bytes + 64 * (entries + their_entries) + kept_bytes
+    let bytes = bytes + settings.inbox_bytes + theirs.message_slots as usize * KEPT_SLOT_BYTES;
+    check_room(bytes, action, remedy)?;
+    check_sparse_room(bytes + 64 * (entries + their_entries), action, remedy)
 }
 
 /// The way to one worker.
@@ -74,11 +80,10 @@ impl Workers {
         let peers = settings.max_peers;
         let tasks = peers + (peers * MAX_RAILS).min(1 << 14);
         let worker_bytes = PEER_ENTRY_BYTES * peers + TASK_ENTRY_BYTES * tasks;
-        let bytes = may_sleep.len() * worker_bytes
-            + size_of::<u64>() * settings.signals
-            + peer_bytes(&settings, Terms::of(&settings));
-        check_room(
+        let bytes = may_sleep.len() * worker_bytes + size_of::<u64>() * settings.signals;
+        check_room_with_peer(
             bytes,
+            (&settings, Terms::of(&settings)),
             "start an engine",
             "lower inbox_bytes, max_grants, max_regions, max_peers or signals",
         )?;
@@ -140,7 +145,7 @@ impl Workers {
     /// Before the state of a peer with these terms is made.
     pub fn check_room_for_peer(&self, theirs: Terms) -> Result<()> {
         let remedy = "lower inbox_bytes, or max_grants or max_regions at either end";
-        check_room(peer_bytes(&self.settings, theirs), "add a peer", remedy)
+        check_room_with_peer(0, (&self.settings, theirs), "add a peer", remedy)
     }
 
     /// Gives a peer its connection. Operations may name it on return, and wait for its first rail.

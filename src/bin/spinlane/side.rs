@@ -60,7 +60,7 @@ impl Side {
     /// The follower's end. It announces its address, and waits for as long as it takes.
     pub fn accept(setup: &Setup, announce: impl FnOnce(String)) -> Outcome<Self> {
         let engine = setup.builder()?.start()?;
-        let address = engine.local_address();
+        let address = engine.advertised_address();
         announce(address.ok_or(Failure::usage("--listen needs a host:port"))?.to_string());
         loop {
             match engine.accept(PATIENCE) {

@@ -195,7 +195,7 @@ fn a_ledger_is_closed_even_if_the_control_thread_never_hears_of_its_peer() {
 
 #[test]
 fn closing_a_region_leaves_the_grants_of_others() {
-    let engine = start(builder());
+    let engine = start(builder().set("max_grants", "4096").unwrap());
     let peer = engine.myself().unwrap();
     let [closed, open] = [(); 2].map(|()| engine.allocate(PAGE, Place::Host).unwrap());
     let grant = |region| peer.grant(region, Rights::WRITE).unwrap();

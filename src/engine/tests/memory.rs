@@ -256,3 +256,38 @@ mod on_gpu {
         }
     }
 }
+
+#[test]
+fn a_hundred_thousand_buffers_need_no_setting() {
+    const COUNT: usize = 100_000;
+    let (client, server) = (start(builder()), start(listening()));
+    let (to_server, to_client) = join(&client, &server);
+    let mut bytes = vec![0u8; COUNT];
+    let first = bytes.as_mut_ptr();
+    let ranges = Vec::from_iter((0..COUNT).map(|at| (first.wrapping_add(at), 1)));
+    // SAFETY: The vector moves into the owner, and is reached only through the regions.
+    let regions = unsafe { server.register_each(&ranges, Arc::new(bytes)) }.unwrap();
+    let grant = |region| to_client.grant(region, Rights::WRITE).unwrap();
+    let grants = Vec::from_iter(regions.iter().map(grant));
+    let (source, mut port) = (client.adopt([7]).unwrap(), client.port(1).unwrap());
+    let last = to_server.import(grants[COUNT - 1].descriptor()).unwrap();
+    run(&mut port, Write::new(&source, &last)).unwrap();
+    let mut got = [[9]; 2];
+    regions[COUNT - 2].read(0, &mut got[0]).and(regions[COUNT - 1].read(0, &mut got[1])).unwrap();
+    assert_eq!(got, [[0], [7]]);
+}
+
+#[test]
+fn each_range_gets_the_rights_that_the_process_has() {
+    static CONSTANT: [u8; 4] = [1, 2, 3, 4];
+    let (engine, mut bytes) = (start(builder()), vec![0u8; 4]);
+    let mut ranges = vec![(CONSTANT.as_ptr().cast_mut(), 4), (bytes.as_mut_ptr(), 4)];
+    let owner = Arc::new(bytes);
+    // SAFETY: One range is static, and the owner keeps the other.
+    let regions = unsafe { engine.register_each(&ranges, owner.clone()) }.unwrap();
+    assert_eq!(Vec::from_iter(regions.iter().map(Region::is_read_only)), [true, false]);
+    ranges.push((std::ptr::without_provenance_mut(8), 4));
+    // SAFETY: As above, and the last is refused.
+    let refused = unsafe { engine.register_each(&ranges, owner) };
+    assert_error(refused, ErrorKind::InvalidInput, &["nothing is mapped"]);
+}

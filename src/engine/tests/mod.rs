@@ -1,5 +1,6 @@
 //! Engines in one process. Their pollers sleep when idle, so many can run at once.
 
+mod addresses;
 mod grants;
 mod handshake;
 mod inline;

@@ -4,16 +4,13 @@
 //! [`Mapping::show_to_children`] was called.
 
 use std::ffi::c_int;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
-use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::mm::{self, MapFlags, MsyncFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::param::page_size;
 
 use super::{fork, headroom};
@@ -259,60 +256,4 @@ fn check_headroom(len: usize, action: impl Fn() -> String) -> Result<()> {
     let cause = format!("only {} is available", Size(available));
     Err(Error::new(ErrorKind::OutOfMemory, action(), cause)
         .remedy("ask for less, free some, or raise the container's memory limit"))
-}
-
-/// Checks that this process can read, and if asked write, each address and length. It touches no
-/// page.
-pub(crate) fn check_ranges(ranges: &[(u64, u64)], writable: bool) -> Result<()> {
-    let last =
-        ranges.iter().filter(|(_, len)| *len > 0).map(|range| range.0.saturating_add(range.1));
-    let Some(last) = last.max() else { return Ok(()) };
-    let mappings = mappings_below(last);
-    let (prefix, right) = if writable { (&b"rw"[..], "writable") } else { (&b"r"[..], "readable") };
-    for &(address, len) in ranges.iter().filter(|(_, len)| *len > 0) {
-        let refuse = |cause: String| {
-            let action = format!("use {} at {address:#x}", Size(len));
-            Err(Error::new(ErrorKind::InvalidInput, action, cause)
-                .remedy("pass the address and length of a live allocation"))
-        };
-        let Some(end) = address.checked_add(len) else {
-            return refuse("it passes the end of the address space".into());
-        };
-        let Some(mappings) = &mappings else {
-            // Without /proc the rights cannot be known, but a hole still shows.
-            let slack = address as usize % page_size();
-            let (start, len) = (address as usize - slack, len as usize + slack);
-            // SAFETY: An asynchronous `msync` only checks the range.
-            if unsafe { mm::msync(start as *mut _, len, MsyncFlags::ASYNC) }.is_err() {
-                return refuse("part of it is not mapped".into());
-            }
-            continue;
-        };
-        let mut rest =
-            mappings[mappings.partition_point(|(range, _)| range.end <= address)..].iter();
-        let mut at = address;
-        while at < end {
-            match rest.next().filter(|(range, _)| range.start <= at) {
-                Some((range, rights)) if rights.starts_with(prefix) => at = range.end,
-                Some(_) => return refuse(format!("the memory at {at:#x} is not {right}")),
-                None => return refuse(format!("nothing is mapped at {at:#x}")),
-            }
-        }
-    }
-    Ok(())
-}
-
-/// This process's mappings that start below `end`, in order, with rights such as `rw-p`. `None` if
-/// /proc does not say.
-fn mappings_below(end: u64) -> Option<Vec<(Range<u64>, [u8; 4])>> {
-    let mapping = |line: Vec<u8>| {
-        // Only the file's name, which comes later, may be other than text.
-        let mut words = line.split(|&byte| byte == b' ');
-        let (from, to) = str::from_utf8(words.next()?).ok()?.split_once('-')?;
-        let range = u64::from_str_radix(from, 16).ok()?..u64::from_str_radix(to, 16).ok()?;
-        Some((range, words.next()?.try_into().ok()?))
-    };
-    let lines = BufReader::new(File::open("/proc/self/maps").ok()?).split(b'\n');
-    let all = lines.map(|line| mapping(line.ok()?));
-    all.take_while(|found| found.as_ref().is_none_or(|(range, _)| range.start < end)).collect()
 }

@@ -11,10 +11,12 @@ pub(crate) mod fork;
 pub(crate) mod futex;
 mod headroom;
 pub(crate) mod interfaces;
+pub(crate) mod maps;
 pub(crate) mod memory;
 pub(crate) mod numa;
 pub(crate) mod random;
 pub(crate) mod socket;
+pub(crate) mod sparse;
 pub(crate) mod unix;
 
 #[cfg(all(test, not(spinlane_loom)))]

@@ -7,7 +7,8 @@ use rustix::fs::{self, MemfdFlags};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::event::{Epoll, EventFd};
-use super::memory::{Mapping, check_ranges};
+use super::maps::Maps;
+use super::memory::Mapping;
 use super::*;
 use crate::error::ErrorKind;
 
@@ -89,13 +90,18 @@ fn ranges_are_checked_for_holes_and_rights() {
     // SAFETY: Nothing uses the page.
     unsafe { mm::mprotect(last.ptr.cast(), page, MprotectFlags::READ) }.unwrap();
     let (address, page) = (mapping.span().ptr as u64, page as u64);
-    check_ranges(&[(address + 1, 2 * page - 1)], true).unwrap();
-    check_ranges(&[(address, 3 * page)], false).unwrap();
-    check_ranges(&[(0, 0)], true).unwrap();
-    let error = check_ranges(&[(address + 1, 2 * page)], true).unwrap_err();
-    assert!(error.to_string().contains("not writable"), "{error}");
-    assert!(check_ranges(&[(8, 8)], false).unwrap_err().to_string().contains("nothing is mapped"));
-    assert_eq!(check_ranges(&[(u64::MAX, 2)], false).unwrap_err().kind(), ErrorKind::InvalidInput);
+    for mut maps in [Maps::open(), Maps::listing()] {
+        assert!(maps.check((address + 1, 2 * page - 1), true).unwrap());
+        assert!(maps.check((address, page), false).unwrap());
+        assert!(!maps.check((address, 3 * page), false).unwrap());
+        assert!(maps.check((0, 0), true).unwrap());
+        let mut refusal = |range, must_write| maps.check(range, must_write).unwrap_err();
+        assert!(refusal((address + 1, 2 * page), true).to_string().contains("not writable"));
+        assert!(refusal((8, 8), false).to_string().contains("nothing is mapped"));
+        assert!(refusal((u64::MAX - 8, 8), false).to_string().contains("nothing is mapped"));
+        assert_eq!(refusal((u64::MAX, 2), false).kind(), ErrorKind::InvalidInput);
+        assert!(maps.check((address, 1), true).unwrap());
+    }
 }
 
 #[test]
