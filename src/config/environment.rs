@@ -59,10 +59,11 @@ fn variable_of(key: &Key) -> String {
     format!("{PREFIX}{}", key.name.replace('.', "_").to_ascii_uppercase())
 }
 
-/// Names that are not ours to judge: those of tests, and those that Kubernetes gives to every pod
-/// for a service called `spinlane` or `spinlane-something`.
+/// Names that are not ours to judge: those of tests, that of the drop-in's metrics, and those that
+/// Kubernetes gives to every pod for a service called `spinlane` or `spinlane-something`.
 fn is_reserved(name: &str) -> bool {
     name.starts_with("TEST_")
+        || name == "METRICS"
         || name.ends_with("SERVICE_HOST")
         || name.split('_').any(|word| word == "PORT")
 }

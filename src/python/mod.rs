@@ -47,7 +47,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<descriptor::Descriptor>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<settings::Nic>()?;
-    module.add_class::<mooncake::Mooncake>()?;
+    mooncake::add_to(module)?;
     module.add_class::<grant::Grant>()?;
     module.add_class::<news::PeerEvent>()?;
     module.add_class::<options::Now>()?;

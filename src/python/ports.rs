@@ -80,6 +80,11 @@ struct State {
 }
 
 impl ThreadPort {
+    /// Publishes what has ended.
+    pub fn poll(&self) {
+        self.0.poll();
+    }
+
     /// Starts an operation. `lease` is where its buffer, if it has one, goes back to.
     pub fn submit(
         &self,
@@ -210,17 +215,5 @@ impl Flight {
     pub fn cancel(&self) {
         self.ask_to_cancel();
         self.poll();
-    }
-
-    /// Cancels it and waits until its memory is quiet. The engine bounds that time, and nothing
-    /// cuts it short.
-    pub fn abandon(&self) -> Outcome {
-        self.ask_to_cancel();
-        let start = Instant::now();
-        loop {
-            if let Some(outcome) = self.rest(start, Duration::from_millis(1)) {
-                return outcome;
-            }
-        }
     }
 }

@@ -1,4 +1,4 @@
-"""What the servers rely on. It passes on Mooncake itself, and under python -m spinlane.mooncake.
+"""What programs rely on. It passes on Mooncake itself, and under python -m spinlane.mooncake.
 
 Mooncake listens on every interface, so run it on Mooncake only in a network namespace.
 """
@@ -9,7 +9,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from mooncake.engine import TransferEngine
+from mooncake.engine import TransferEngine, TransferNotify, TransferOpcode
 
 LAYERS, PAGES, PAGE = 4, 64, 1024
 
@@ -44,6 +44,36 @@ def check_registration(engine):
     assert engine.batch_unregister_memory([at + 1, at + 8192]) == -3
     assert engine.unregister_memory(at + 8192) == -3
     assert engine.batch_unregister_memory([at, at + 9000]) == 0
+
+
+def check_other_methods(engine, name):
+    """Against the engine itself."""
+    source, target = (engine.allocate_managed_buffer(PAGE) for _ in range(2))
+
+    def notified():
+        notify = TransferNotify("request", "done")
+        return engine.transfer_sync(name, source, target, PAGE, TransferOpcode.Write, notify)
+
+    def awaited():
+        batch = engine.batch_transfer_async_read(name, [target], [source], [PAGE])
+        return engine.get_batch_transfer_status([batch])
+
+    def polled():
+        batch = engine.transfer_submit_write(name, source, target, PAGE)
+        while (status := engine.transfer_check_status(batch)) == 0:
+            pass
+        return status - 1
+
+    def unregistered():
+        memory = np.frombuffer(engine.read_bytes_from_buffer(source, PAGE), np.uint8)
+        return engine.transfer_sync_write(name, memory.ctypes.data, target, PAGE)
+
+    for way in notified, awaited, polled, unregistered:
+        assert engine.write_bytes_to_buffer(source, data := os.urandom(PAGE), PAGE) == 0
+        assert way() == 0
+        assert engine.read_bytes_from_buffer(target, PAGE) == data, way
+    assert [(it.name, it.msg) for it in engine.get_notifies()] == [("request", "done")]
+    assert engine.free_managed_buffer(source, PAGE) == engine.warmup_efa_segment(name) == 0
 
 
 def main():
@@ -88,7 +118,7 @@ def main():
     assert engine.transfer_sync_write(peer, ours[0], theirs[0], 0) == 0
     assert engine.batch_transfer_sync_write(peer, [], [], []) == 0
     assert engine.batch_transfer_sync_write(peer, ours[:2], theirs[:1], [1]) == -1
-    assert engine.transfer_sync_write(peer, ours[0], theirs[1] - 1, 2) == -1
+    assert engine.transfer_sync_write(peer, ours[0], theirs[LAYERS] - 1, 2) == -1
     assert engine.transfer_sync_write(own_name, ours[0], ours[1], 10) == 0
     assert np.array_equal(cache[1, 0, :10], cache[0, 0, :10])
 
@@ -108,6 +138,7 @@ def main():
         nobody = f"127.0.0.1:{deaf.getsockname()[1]}"
         assert engine.send_probe(nobody) == -102
         assert engine.transfer_sync_write(nobody, ours[0], theirs[0], 1) == -1
+    check_other_methods(engine, own_name)
     pipe.send(None)
     print("passed on", TransferEngine.__module__, flush=True)
     os._exit(0)

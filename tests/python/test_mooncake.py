@@ -1,6 +1,7 @@
 import contextlib
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,12 +13,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import PATIENCE_S, python, run
+from conftest import PATIENCE_S, ROOT, eventually, python, run
 
 import spinlane
-from spinlane.mooncake import TransferEngine
+from spinlane.mooncake import TransferEngine, _settings
 
 PROGRAM = Path(__file__).with_name("mooncake_program.py")
+HOSTS = Path(__file__).with_name("mooncake_hosts_program.py")
+
+
+def isolated(*command):
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode != 0:
+        pytest.skip("no network namespace can be made")
+    return run(*unshare, *command)
 
 
 class Side:
@@ -46,13 +55,15 @@ def test_the_program_passes_through_the_launcher():
 
 
 def test_the_program_passes_on_mooncake_itself():
-    isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    if subprocess.run([*isolated, "true"], capture_output=True).returncode != 0:
-        pytest.skip("Mooncake listens on every interface, and no network namespace can be made")
-    done = run(
-        *isolated, "sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, PROGRAM
-    )
+    """Mooncake listens on every interface."""
+    done = isolated("sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, PROGRAM)
     assert done.stdout.endswith("passed on mooncake.engine\n")
+
+
+@pytest.mark.parametrize("case", re.findall(r"^def (\w+)\(\):", HOSTS.read_text(), re.MULTILINE))
+def test_between_hosts(case):
+    nics = [ROOT / "tests/emulated-nic/run"] if case.startswith("verbs") else []
+    isolated(*nics, sys.executable, HOSTS, case)
 
 
 def test_the_launcher_runs_modules_and_commands(tmp_path):
@@ -132,17 +143,17 @@ def test_nothing_lands_after_unregistering_in_mid_transfer(protocol):
         assert not b.memory.any()
 
 
-def test_a_restarted_peer_is_connected_again():
+def test_a_restarted_peer_is_connected_again(monkeypatch):
     a = Side("tcp", 1).registered()
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         name = f"127.0.0.1:{free.getsockname()[1]}"
+    monkeypatch.setenv("SPINLANE_LISTEN", name)
     for _ in range(2):
-        # `initialize` always picks a new port.
-        b, memory = spinlane._native.Mooncake(name, True, "", PATIENCE_S), np.zeros(8, np.uint8)
-        assert b.register([memory.ctypes.data], [8])
-        assert a.engine.transfer_sync_write(name, a.at, memory.ctypes.data, 8) == 0
-        assert memory.all()
+        b = Side("tcp", 0).registered()
+        assert b.name == name
+        assert a.engine.transfer_sync_write(name, a.at, b.at, 1 << 16) == 0
+        assert b.memory.all()
         del b
         assert a.engine.send_probe(name) == -102
 
@@ -193,7 +204,7 @@ def other(protocol, monkeypatch):
 
 
 def test_a_frozen_peer_times_only_its_own_calls_out(protocol, other, monkeypatch, caplog):
-    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "3")
+    monkeypatch.setattr(_settings, "timeout", lambda: 3)
     a = Side(protocol, 1).registered()
     assert a.engine.transfer_sync_write(other.name, a.at, other.at, 1 << 16) == 0
     other.freeze()
@@ -321,10 +332,8 @@ def test_more_peers_than_the_first_pool_has_buffers_for():
             assert peer.receive_bytes(PATIENCE_S)
 
 
-def test_tens_of_thousands_of_buffers(monkeypatch):
-    count = 40_000
-    for limit in ("SPINLANE_MAX_REGIONS", "SPINLANE_MAX_GRANTS"):
-        monkeypatch.setenv(limit, str(2 * count))
+def test_a_hundred_thousand_buffers_need_no_setting(monkeypatch):
+    count = 100_000
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "240")
     a, b = Side("tcp", 1, count).registered(), Side("tcp", 0, count)
     offsets, lengths = np.arange(count, dtype=np.uint64)[::-1], np.ones(count, np.uint64)
@@ -339,6 +348,7 @@ def test_tens_of_thousands_of_buffers(monkeypatch):
 
 def test_too_much_is_refused(monkeypatch, caplog):
     monkeypatch.setenv("SPINLANE_MAX_GRANTS", "4")
+    monkeypatch.setenv("SPINLANE_MAX_REGIONS", "4096")
     a, b = Side("tcp", 1).registered(), Side("tcp", 0)
     huge = np.broadcast_to(np.uint64(1), 1 << 36)
     assert a.engine.batch_transfer_sync_write_arrays(b.name, huge, huge, huge) == -1
@@ -349,17 +359,19 @@ def test_too_much_is_refused(monkeypatch, caplog):
     assert "raise max_regions" in caplog.text
     assert b.engine.batch_register_memory(addresses[:5], [1] * 5) == 0
     assert a.engine.batch_transfer_sync_write(b.name, [a.at] * 5, addresses[:5], [1] * 5) == -1
-    assert "raise max_grants" in caplog.text
+    assert "the peer says: cannot make a grant" in caplog.text
+    eventually(lambda: "refused a request" in caplog.text)
     assert a.engine.batch_transfer_sync_write(b.name, [a.at] * 4, addresses[:4], [1] * 4) == 0
 
 
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
-        (("192.0.2.1", "P2PHANDSHAKE", "tcp", ""), "SPINLANE_SECRET"),
+        (("203.0.113.7", "P2PHANDSHAKE", "tcp", ""), "SPINLANE_SECRET"),
         (("127.0.0.1", "etcd://127.0.0.1:2379", "tcp", ""), "not P2PHANDSHAKE"),
-        (("127.0.0.1", "P2PHANDSHAKE", "ascend", ""), "neither rdma nor tcp"),
-        (("127.0.0.1", "P2PHANDSHAKE", "rdma", "absent_0, absent_1"), "absent_0"),
+        (("127.0.0.1", "127.0.0.1:2379", "tcp", ""), "http://HOST:PORT/metadata"),
+        (("127.0.0.1", "redis://127.0.0.1:6379", "tcp", ""), "is redis"),
+        (("no such host", "P2PHANDSHAKE", "tcp", ""), "write host or host:port"),
     ],
 )
 def test_a_refused_start_says_why(arguments, text, caplog):

@@ -348,7 +348,7 @@ def test_another_secret_is_refused(start, log, monkeypatch, tmp_path):
     ("options", "cause"),
     [
         ({"extra": {"transfer_engine": "tent"}}, "would go round spinlane"),
-        ({"extra": {"mooncake_protocol": "nvlink"}}, "must be rdma or tcp"),
+        ({"extra": {"mooncake_protocol": "nvlink"}}, "must be rdma or tcp or efa"),
         ({"extra": {"timeout": "soon"}}, "must be a positive number of seconds"),
         ({"parallel": {"prefill_context_parallel_size": 2}}, "Use tensor or pipeline parallelism"),
         ({"layout": "LHBNC"}, "Unset VLLM_KV_CACHE_LAYOUT"),

@@ -1,204 +1,255 @@
-//! Turning raw addresses into one read or write for each pair of regions, and running them all.
-//! The calling thread does it, without the GIL.
+//! A call's pieces: from raw addresses to one plan for each pair of regions. The call's thread owns
+//! them, and needs no GIL.
 
-use std::collections::{HashMap, VecDeque};
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use pyo3::{PyErr, PyResult};
 
-use super::imports::{Import, Imports, Validity};
-use super::registry::{InUse, Own, Registry};
+use super::client::{Import, Validity};
+use super::registry::{InUse, Own, Registration, Registry};
 use super::table::{Row, Table};
-use crate::python::engine::DEFAULT_DEPTH;
-use crate::python::errors::{InputError, LimitError};
-use crate::python::patience::Patience;
-use crate::python::ports::{Flight, ThreadPort};
-use crate::{Fault, Path, Plan, Read, Remote, Write};
+use crate::python::errors::InputError;
+use crate::{Engine, ErrorKind, Fault, Plan, Region, Remote, Rights};
 
-/// How many registrations a call's first lookup asks for.
-const FIRST_LOOKUP: usize = 16;
+/// Stands for the claim of a piece that is empty, or in memory that is not registered.
+const NO_CLAIM: u32 = u32::MAX;
 
-/// A call's pieces, as lists of equal length.
+/// A call's pieces, each within one local region. Unregistering those waits until it is dropped.
 pub struct Batch {
     pub is_write: bool,
-    pub local: Vec<u64>,
-    pub remote: Vec<u64>,
-    pub lengths: Vec<u64>,
+    /// Lists of equal length. `local` holds offsets, each in the region of its entry in `claim_of`.
+    local: Vec<u64>,
+    remote: Vec<u64>,
+    lengths: Vec<u64>,
+    claim_of: Vec<u32>,
+    claims: Vec<InUse>,
+    registry: Arc<Registry>,
+    /// The registry's, when the claims were last looked at.
+    closings: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Piece {
+    pub claim: usize,
+    pub offset: u64,
+    pub remote: u64,
+    pub len: u64,
 }
 
 /// The pieces between one of our regions and one of the peer's.
-struct Part {
-    local: InUse,
-    remote: Row<Remote>,
-    ranges: Vec<(u64, u64, u64)>,
+pub struct Part {
+    pub claim: usize,
+    pub remote: Row<Remote>,
+    pub plan: Plan,
 }
 
-/// One call, while it runs.
-pub struct Call<'a> {
-    pub registry: &'a Registry,
-    pub imports: &'a Imports,
-    pub port: &'a Arc<ThreadPort>,
-    pub patience: &'a mut Patience,
-    /// The paths that it has taken.
-    pub paths: Vec<Path>,
-}
-
-fn unregistered(whose: &str, address: u64, len: u64) -> PyErr {
+pub fn unregistered(whose: &str, address: u64, len: u64) -> PyErr {
     let text =
-        format!("{len} bytes at {address:#x} are not in one region that {whose} has registered");
+        format!("{len} bytes at {address:#x} are not all in memory that {whose} has registered");
     InputError::new_err(text)
 }
 
-impl Batch {
-    /// The local address, the remote one and the length of each piece that has bytes.
-    fn pieces(&self) -> impl Iterator<Item = (u64, u64, u64)> {
-        let pieces = self.local.iter().zip(&self.remote).zip(&self.lengths);
-        pieces.map(|((&local, &remote), &len)| (local, remote, len)).filter(|piece| piece.2 > 0)
-    }
-
-    /// Its pieces in these of the peer's registrations.
-    fn within(&self, rows: &Table<()>) -> Self {
-        let pieces = self.pieces().filter(|&(_, remote, len)| rows.find(remote, len).is_some());
-        let (local, remote, lengths) = pieces.collect();
-        Self { is_write: self.is_write, local, remote, lengths }
-    }
+fn read_only(whose: &str, address: u64) -> PyErr {
+    InputError::new_err(format!("{whose} memory at {address:#x} is read-only"))
 }
 
-impl Call<'_> {
-    /// Moves a batch for a call that began at `began`.
-    pub fn transfer(&mut self, batch: &Batch, began: Instant) -> PyResult<()> {
-        let Some(revoked) = self.attempt(batch, Validity { began, stale_before: None })? else {
-            return Ok(());
-        };
-        // The peer may have registered the memory anew before the call, and its note be on the way.
-        let validity = Validity { began, stale_before: Some(Instant::now()) };
-        self.attempt(&batch.within(&revoked), validity)?
-            .map_or(Ok(()), |_| Err(Fault::Revoked.into()))
-    }
-
-    /// Returns the peer's registrations that turned out to have ended, if any did.
-    fn attempt(&mut self, batch: &Batch, validity: Validity) -> PyResult<Option<Table<()>>> {
-        let closings = self.registry.closings();
-        let parts = match self.split(batch, validity)? {
-            Ok(parts) => parts,
-            Err(_) => {
-                self.look_up(batch, validity)?;
-                self.split(batch, validity)??
-            }
-        };
-        self.run(batch.is_write, &parts, closings)
-    }
-
-    /// Checks every piece, so that a bad one starts nothing. The inner error is a remote piece that
-    /// is not known.
-    fn split(&self, batch: &Batch, validity: Validity) -> PyResult<PyResult<Vec<Part>>> {
-        let (own, theirs) = (self.registry.read(), self.imports.read());
-        let (mut parts, mut places) = (Vec::<Part>::new(), HashMap::new());
-        let mut last: Option<(&Own, &Row<Import>, usize)> = None;
-        for (local, remote, len) in batch.pieces() {
-            let same =
-                last.filter(|(near, far, _)| near.holds(local, len) && far.holds(remote, len));
-            let (near, far, place) = if let Some(same) = same {
-                same
-            } else {
-                let near = own.find(local, len).filter(|row| !row.item.is_closing());
-                let near = near.ok_or_else(|| unregistered("this engine", local, len))?;
-                let far = theirs.find(remote, len).filter(|row| validity.admits(&row.item));
-                let Some(far) = far else { return Ok(Err(unregistered("the peer", remote, len))) };
-                let place = *places.entry((near.address, far.address)).or_insert_with(|| {
-                    let (address, len, item) = (far.address, far.len, far.item.remote.clone());
-                    let remote = Row { address, len, item };
-                    parts.push(Part { local: InUse::new(near), remote, ranges: Vec::new() });
-                    parts.len() - 1
-                });
-                *last.insert((near, far, place))
-            };
-            let (near, far) = (local - near.address, remote - far.address);
-            parts[place].ranges.push(if batch.is_write {
-                (near, far, len)
-            } else {
-                (far, near, len)
-            });
+impl Batch {
+    /// Claims the local memory, from lists of addresses and lengths that are equally long.
+    ///
+    /// # Safety
+    ///
+    /// Memory that is not registered stays valid until the batch is dropped.
+    pub unsafe fn claim(
+        (engine, registry): (&Engine, &Arc<Registry>),
+        is_write: bool,
+        [local, remote, lengths]: [Vec<u64>; 3],
+    ) -> PyResult<Self> {
+        let (claim_of, claims) = (Vec::with_capacity(lengths.len()), Vec::new());
+        let (closings, registry) = (registry.closings(), registry.clone());
+        let mut batch =
+            Self { is_write, local, remote, lengths, claim_of, claims, registry, closings };
+        let unregistered = batch.claim_registered()?;
+        if !unregistered.is_empty() {
+            // SAFETY: The caller vouches for the memory.
+            unsafe { batch.register(engine, unregistered) }?;
         }
-        Ok(Ok(parts))
+        Ok(batch)
     }
 
-    /// Asks the peer about the remote pieces that are not known.
-    fn look_up(&mut self, batch: &Batch, validity: Validity) -> PyResult<()> {
-        let imports = self.imports;
-        let is_unknown = |&(address, len): &(u64, u64)| {
-            !imports.read().find(address, len).is_some_and(|row| validity.admits(&row.item))
-        };
-        let remote = batch.pieces().map(|(_, address, len)| (address, len));
-        let mut unknown = Vec::from_iter(remote.filter(is_unknown));
-        unknown.sort_unstable();
-        let last = unknown.last().map_or(0, |piece| piece.0);
-        // Twice as many each time, so that what lies between few pieces is not all granted.
-        let mut count = FIRST_LOOKUP;
-        for piece @ (address, len) in unknown.into_iter().filter(is_unknown) {
-            let range = (address, (last - address).saturating_add(1));
-            let refusal = imports.look_up(range, count, self.port, self.patience)?;
-            if is_unknown(&piece) {
-                refusal.map_err(|cause| LimitError::new_err(format!("the peer says: {cause}")))?;
-                return Err(unregistered("the peer", address, len));
+    /// Cuts pieces where two registrations touch. Returns the pieces that lie in none.
+    fn claim_registered(&mut self) -> PyResult<Vec<usize>> {
+        let (table, given) = (self.registry.read(), self.lengths.len());
+        let (mut numbers, mut others, mut last) = (HashMap::new(), Vec::new(), None::<(&Own, u32)>);
+        while let Some(&len) = self.lengths.get(self.claim_of.len()) {
+            let at = self.claim_of.len();
+            let (address, remote) = (self.local[at], self.remote[at]);
+            let refusal = || unregistered("this engine", address, len);
+            address.checked_add(len).ok_or_else(refusal)?;
+            remote.checked_add(len).ok_or_else(|| unregistered("the peer", remote, len))?;
+            if len > 0 && last.is_none_or(|(row, _)| !row.holds(address)) {
+                last = match table.find(address) {
+                    Some(row) if row.item.is_closing() => return Err(refusal()),
+                    Some(row) if !self.is_write && row.item.region.is_read_only() => {
+                        return Err(read_only("this engine's", address));
+                    }
+                    Some(row) => Some((
+                        row,
+                        *numbers.entry(row.address).or_insert_with(|| {
+                            self.claims.push(InUse::new(&row.item));
+                            self.claims.len() as u32 - 1
+                        }),
+                    )),
+                    // A piece that runs over the edge of a registration is a mistake.
+                    None if at >= given || table.overlapping(address, len).next().is_some() => {
+                        return Err(refusal());
+                    }
+                    None => None,
+                };
             }
-            self.patience.hear_signals()?;
-            count = count.saturating_mul(2);
+            let Some((row, claim)) = last.filter(|_| len > 0) else {
+                others.extend((len > 0).then_some(at));
+                self.claim_of.push(NO_CLAIM);
+                continue;
+            };
+            self.local[at] = address - row.address;
+            self.claim_of.push(claim);
+            let fits = row.end() - address;
+            if fits < len {
+                self.lengths[at] = fits;
+                self.local.push(address + fits);
+                self.remote.push(remote + fits);
+                self.lengths.push(len - fits);
+            }
+        }
+        Ok(others)
+    }
+
+    /// Gives these pieces a region that lasts for the call, and that no peer is granted.
+    ///
+    /// # Safety
+    ///
+    /// As for `claim`.
+    unsafe fn register(&mut self, engine: &Engine, pieces: Vec<usize>) -> PyResult<()> {
+        let mut groups = Vec::from_iter(pieces.chunks(Region::MAX_SEGMENTS));
+        while let Some(group) = groups.pop() {
+            let ranges = group.iter().map(|&at| (self.local[at] as *mut u8, self.lengths[at]));
+            // SAFETY: The engine checks that they are mapped, and the caller vouches for the rest.
+            let made = unsafe {
+                if self.is_write {
+                    let ranges = ranges.map(|(start, len)| (start.cast_const(), len));
+                    engine.register_segments_read_only(&Vec::from_iter(ranges), ())
+                } else {
+                    engine.register_segments(&Vec::from_iter(ranges), ())
+                }
+            };
+            match made {
+                // They may lie on several devices.
+                Err(error) if error.kind() == ErrorKind::InvalidInput && group.len() > 1 => {
+                    groups.extend(group.chunks(group.len().div_ceil(2)));
+                }
+                made => {
+                    self.claims.push(InUse::new(&Registration::new(made?)));
+                    let mut offset = 0;
+                    for &at in group {
+                        (self.local[at], self.claim_of[at]) =
+                            (offset, self.claims.len() as u32 - 1);
+                        offset += self.lengths[at];
+                    }
+                }
+            }
         }
         Ok(())
     }
 
-    /// Runs the parts, as many at a time as the port has room for. Whatever happens, it returns
-    /// only once none of them uses its local memory any more.
-    fn run(
-        &mut self,
-        is_write: bool,
-        parts: &[Part],
-        mut closings: u64,
-    ) -> PyResult<Option<Table<()>>> {
-        let mut flights = VecDeque::<(Arc<Flight>, &Part)>::new();
-        let (mut waiting, mut revoked) = (parts.iter(), None::<Table<()>>);
-        // Unregistering must not wait for this call's peer, so it ends the call.
-        let mut has_lost_memory = || {
-            std::mem::replace(&mut closings, self.registry.closings()) != closings
-                && parts.iter().any(|part| part.local.0.is_closing())
-        };
-        let mut run = || loop {
-            for part in waiting.by_ref().take(DEFAULT_DEPTH - flights.len()) {
-                let (region, remote) = (&part.local.0.region, &part.remote.item);
-                let plan = Plan::ranges(part.ranges.iter().copied())?;
-                let flight = self.port.submit(None, |port| match is_write {
-                    true => port.submit(Write::plan(region, remote, &plan)),
-                    false => port.submit(Read::plan(remote, region, &plan)),
-                })?;
-                flights.push_back((flight, part));
-            }
-            let Some((oldest, part)) = flights.front() else { return Ok(()) };
-            let start = Instant::now();
-            let outcome = self.patience.until("the transfer", |slice| match has_lost_memory() {
-                true => Some(None),
-                false => oldest.rest(start, slice).map(Some),
-            })?;
-            match outcome.ok_or_else(|| InputError::new_err("its memory was unregistered"))? {
-                Ok(done) => self.paths.extend(done.path.filter(|path| !self.paths.contains(path))),
-                Err(Fault::Revoked) => {
-                    let Row { address, len, .. } = part.remote;
-                    revoked.get_or_insert_default().insert(Row { address, len, item: () });
-                }
-                Err(fault) => return Err(fault.into()),
-            }
-            flights.pop_front();
-            self.patience.hear_signals()?;
-        };
-        let outcome: PyResult<()> = run();
-        flights.iter().for_each(|(flight, _)| flight.ask_to_cancel());
-        let outcomes = flights.iter().map(|(flight, _)| flight.abandon());
-        if outcomes.filter(|outcome| outcome.err() == Some(Fault::Leaked)).count() > 0 {
-            // A device may still be using the memory, so unregistering it must never succeed.
-            parts.iter().for_each(|part| part.local.leak());
-            return Err(Fault::Leaked.into());
+    /// Those that have bytes.
+    pub fn pieces(&self) -> impl Iterator<Item = Piece> {
+        let lists = self.claim_of.iter().zip(&self.local).zip(&self.remote).zip(&self.lengths);
+        lists
+            .map(|(((&claim, &offset), &remote), &len)| Piece {
+                claim: claim as usize,
+                offset,
+                remote,
+                len,
+            })
+            .filter(|piece| piece.len > 0)
+    }
+
+    pub fn region(&self, claim: usize) -> &Region {
+        &self.claims[claim].0.region
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = &Region> {
+        self.claims.iter().map(|claim| &claim.0.region)
+    }
+
+    /// Fails once some of the memory is being unregistered, which must not wait for this call's peer.
+    pub fn check(&mut self) -> PyResult<()> {
+        let is_news =
+            std::mem::replace(&mut self.closings, self.registry.closings()) != self.closings;
+        match is_news && self.claims.iter().any(|claim| claim.0.is_closing()) {
+            true => Err(InputError::new_err("its memory was unregistered")),
+            false => Ok(()),
         }
-        outcome.map(|()| revoked)
+    }
+
+    /// A device may still be using the memory, so unregistering it must never succeed.
+    pub fn leak(&self) -> PyErr {
+        self.claims.iter().for_each(InUse::leak);
+        Fault::Leaked.into()
+    }
+
+    /// Keeps only the pieces that touch these of the peer's registrations.
+    pub fn keep_within(&mut self, rows: &Table<()>) {
+        for (&remote, len) in self.remote.iter().zip(&mut self.lengths) {
+            if rows.overlapping(remote, *len).next().is_none() {
+                *len = 0;
+            }
+        }
+    }
+
+    /// Checks every piece, so that a bad one starts nothing. The inner error is a remote piece that
+    /// is not known.
+    pub fn split(
+        &self,
+        theirs: &Table<Import>,
+        validity: Validity,
+    ) -> PyResult<PyResult<Vec<Part>>> {
+        let (mut parts, mut places) = (Vec::new(), HashMap::new());
+        // For each claim, the peer's registration and the part that its last piece had.
+        let mut last = vec![None::<(&Row<Import>, usize)>; self.claims.len()];
+        for Piece { claim, mut offset, mut remote, mut len } in self.pieces() {
+            while len > 0 {
+                let (far, place) = match last[claim].filter(|(far, _)| far.holds(remote)) {
+                    Some(same) => same,
+                    None => {
+                        let far = theirs.find(remote).filter(|row| validity.admits(&row.item));
+                        let Some(far) = far else {
+                            return Ok(Err(unregistered("the peer", remote, len)));
+                        };
+                        if self.is_write && !far.item.remote.rights().contains(Rights::WRITE) {
+                            return Err(read_only("the peer's", remote));
+                        }
+                        let place = *places.entry((claim, far.address)).or_insert_with(|| {
+                            parts.push((claim, far, Vec::new()));
+                            parts.len() - 1
+                        });
+                        *last[claim].insert((far, place))
+                    }
+                };
+                let (there, fits) = (remote - far.address, len.min(far.end() - remote));
+                let range =
+                    if self.is_write { (offset, there, fits) } else { (there, offset, fits) };
+                parts[place].2.push(range);
+                (offset, remote, len) = (offset + fits, remote + fits, len - fits);
+            }
+        }
+        let part = |(claim, &Row { address, len, ref item }, ranges): (_, &Row<Import>, Vec<_>)| {
+            let remote = Row { address, len, item: item.remote.clone() };
+            Ok(Part { claim, remote, plan: Plan::ranges(ranges)? })
+        };
+        parts.into_iter().map(part).collect::<PyResult<_>>().map(Ok)
     }
 }

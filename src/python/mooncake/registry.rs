@@ -38,11 +38,11 @@ impl Registration {
 pub struct InUse(pub Arc<Registration>);
 
 impl InUse {
-    /// The row's borrow shows that the table is locked, so no closing can come in between.
-    pub fn new(row: &Own) -> Self {
+    /// For one that is in the table, call it with the table locked, so that no closing comes between.
+    pub fn new(registration: &Arc<Registration>) -> Self {
         // Relaxed: the table's lock orders it before a closing.
-        row.item.transfers.fetch_add(1, Ordering::Relaxed);
-        Self(row.item.clone())
+        registration.transfers.fetch_add(1, Ordering::Relaxed);
+        Self(registration.clone())
     }
 
     /// Keeps the memory in use for ever.
@@ -80,12 +80,19 @@ impl Registry {
     pub fn add(&self, mut rows: Vec<Own>) -> bool {
         rows.sort_unstable_by_key(|row| row.address);
         let mut table = self.write();
-        let overlaps = rows.windows(2).any(|pair| pair[0].holds(pair[1].address, 1))
+        let overlaps = rows.windows(2).any(|pair| pair[0].holds(pair[1].address))
             || rows.iter().any(|row| table.overlapping(row.address, row.len).next().is_some());
         if !overlaps {
             rows.into_iter().for_each(|row| table.insert(row));
         }
         !overlaps
+    }
+
+    /// The address of the one that was registered first.
+    pub fn oldest(&self) -> Option<u64> {
+        let table = self.read();
+        let open = table.overlapping(0, u64::MAX).filter(|row| !row.item.is_closing());
+        open.min_by_key(|row| row.item.made).map(|row| row.address)
     }
 
     /// Rises whenever a registration has begun to close.

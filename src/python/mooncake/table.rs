@@ -12,11 +12,13 @@ pub struct Row<T> {
 }
 
 impl<T> Row<T> {
-    pub fn holds(&self, address: u64, len: u64) -> bool {
-        address
-            .checked_sub(self.address)
-            .and_then(|offset| offset.checked_add(len))
-            .is_some_and(|end| end <= self.len)
+    pub fn holds(&self, address: u64) -> bool {
+        (self.address..self.end()).contains(&address)
+    }
+
+    /// A peer may state a range that passes the end of the address space.
+    pub fn end(&self) -> u64 {
+        self.address.saturating_add(self.len)
     }
 }
 
@@ -32,15 +34,15 @@ impl<T> Table<T> {
         self.0.get(&address)
     }
 
-    /// The row that holds all of a range.
-    pub fn find(&self, address: u64, len: u64) -> Option<&Row<T>> {
+    /// The row that holds an address.
+    pub fn find(&self, address: u64) -> Option<&Row<T>> {
         let (_, row) = self.0.range(..=address).next_back()?;
-        row.holds(address, len).then_some(row)
+        row.holds(address).then_some(row)
     }
 
     /// The rows that overlap a range, in order.
     pub fn overlapping(&self, address: u64, len: u64) -> impl Iterator<Item = &Row<T>> {
-        let first = self.find(address, 1).filter(|_| len > 0).map_or(address, |row| row.address);
+        let first = self.find(address).filter(|_| len > 0).map_or(address, |row| row.address);
         self.0.range(first..address.saturating_add(len)).map(|(_, row)| row)
     }
 

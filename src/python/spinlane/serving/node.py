@@ -13,6 +13,7 @@ from dataclasses import replace
 from .. import Address
 from .._errors import Error, PeerFault
 from .._native import Engine, Nic, Peer, Region
+from ..mooncake._settings import server_settings
 from .layout import Layout
 from .mailbox import Mailbox, drop, log
 from .receiver import Load, Prefill, Receiver
@@ -54,8 +55,8 @@ class Node:
         facts = {**layout.facts, "the protocol of spinlane.serving": _PROTOCOL}
         self._segments, layout = replace(layout, facts=facts).end_to_end()
         self._owner = owner
-        listen = host and (f"[{host}]:0" if ":" in host else f"{host}:0")
-        self.engine = Engine(nics=nics, depth=_DEPTH, listen=listen, **settings)
+        address = server_settings(host, bool(settings.get("secret"))) if host else {}
+        self.engine = Engine(nics=nics, depth=_DEPTH, **address | settings)
         self._mailbox = Mailbox()
         self._sender = Sender(self._mailbox, layout, pairing_timeout, timeout)
         self._receiver = Receiver(self.engine, self._mailbox, layout, timeout)

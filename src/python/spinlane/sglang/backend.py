@@ -30,7 +30,7 @@ from sglang.srt.utils.network import NetworkAddress
 from transformers.utils import cached_file
 
 from .. import Error
-from ..mooncake import _host
+from ..mooncake._settings import before_port, split
 from ..serving import choose_nics, model_facts
 from . import refuse
 from .channel import Channel
@@ -127,7 +127,7 @@ def _start(manager: Manager) -> Rank:
     gpu = manager.kv_args.gpu_id
     devices = get_ib_devices_for_gpu(manager.kv_args.ib_device, gpu)
     rank = Rank(
-        _host(manager.local_ip),
+        before_port(split(manager.local_ip)[0]),
         envs.MOONCAKE_PROTOCOL.get(),
         choose_nics(devices, gpu if get_device().device == "cuda" else None),
         _facts(manager),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from .. import Engine, Error, Nic
-from ..mooncake import _is_only_tcp, _timeout
+from ..mooncake._settings import is_only_tcp, server_settings, timeout
 from .channel import Channel, Channels, Facts
 from .figures import Figures, log
 from .grants import Grants, Lease, Leases
@@ -34,15 +34,15 @@ class Rank:
         figures: Figures,
         on_failure: Callable[[Channel], None],
     ) -> None:
-        if _is_only_tcp(protocol):
-            self.engine = Engine(listen=f"{host}:0", transport="tcp")
+        if is_only_tcp(protocol):
+            self.engine = Engine(transport="tcp", **server_settings(host))
         else:
-            self.engine = Engine(listen=f"{host}:0", nics=nics)
+            self.engine = Engine(nics=nics, **server_settings(host))
         self.port = int(self.get_session_id().rpartition(":")[2])
         self.figures, self.memory = figures, Memory(self.engine)
         self.channels = Channels(self.engine, f"tcp://{host}:{self.port}", facts, on_failure)
         self.grants, self.leases = Grants(self.memory, figures), Leases()
-        self._timeout = _timeout()
+        self._timeout = timeout()
 
     def get_session_id(self) -> str:
         return str(self.engine.address)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import ConfigError
+from ..mooncake._settings import flag
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -63,8 +64,8 @@ def uses_cuda_ipc(extra: dict[str, Any]) -> bool:
 
 
 def _only_tcp(extra: dict[str, Any]) -> bool:
-    protocol = _choice(extra, "mooncake_protocol", "rdma", "tcp")
-    return protocol == "tcp" or os.environ.get("MC_FORCE_TCP") == "1"
+    protocol = _choice(extra, "mooncake_protocol", "rdma", "tcp", "efa")
+    return protocol == "tcp" or flag("MC_FORCE_TCP")
 
 
 def _choice(extra: dict[str, Any], key: str, *choices: str) -> str:

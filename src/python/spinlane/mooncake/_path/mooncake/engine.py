@@ -1,20 +1,34 @@
 """What `mooncake.engine` resolves to under `python -m spinlane.mooncake`."""
 
-from collections.abc import Sequence
+import logging
+import os
 
 import spinlane.mooncake
 from spinlane._log import show
+from spinlane.mooncake import TransferNotify, TransferOpcode
+from spinlane.mooncake._transfers import Numbers
 from spinlane.sglang import refuse_own_backend
 from spinlane.vllm import refuse_own_connector
 
-__all__ = ["TransferEngine"]
+__all__ = ["Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
+
+Read, Write = TransferOpcode.Read, TransferOpcode.Write
+
+SUPPORT_CUDA = SUPPORT_EFA = True
+SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
+
+
+def __getattr__(name: str) -> object:
+    raise AttributeError(
+        f"mooncake.engine is spinlane here, which has Mooncake's TransferEngine, and no {name!r}"
+    )
 
 
 class TransferEngine(spinlane.mooncake.TransferEngine):
     __module__ = "spinlane.mooncake"
 
     def batch_register_memory(
-        self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
+        self, buffer_addresses: Numbers, capacities: Numbers, location: str = "*"
     ) -> int:
         refuse_own_backend()
         refuse_own_connector()
@@ -22,3 +36,5 @@ class TransferEngine(spinlane.mooncake.TransferEngine):
 
 
 show()
+if (_level := os.environ.get("MC_LOG_LEVEL", "").upper()) in ("WARNING", "ERROR"):
+    logging.getLogger("spinlane").setLevel(_level)
