@@ -345,6 +345,18 @@ fn auto_picks_an_active_port_on_verbs() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn the_site_of_a_gpu_follows_from_its_address_on_gpu() {
+    let mut model = Model::new(2, 1);
+    let address = Topology::discover().gpus[0].info.pci_address.clone();
+    model.gpu(&format!("pcifffe:00/{address}"), 1);
+    (0..2).for_each(|node| model.nic(&format!("pcifffe:00/fffe:0{node}:00.0"), node));
+    let layout = model.layout(Builder::default()).unwrap();
+    let site = layout.sites.of_gpu(0);
+    assert_eq!(Vec::from_iter(layout.nics.iter().map(|nic| nic.costs.of(site))), [16, 0]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_gpu_selector_places_a_poller_on_gpu() {
     assert!(!Topology::discover().gpus.is_empty());
     let placement = with([nic("gpu:0")]).ignore_environment().placement().unwrap();

@@ -144,6 +144,15 @@ fn a_farther_nic_serves_while_the_nearest_is_down() {
 }
 
 #[test]
+fn a_transfer_outlasts_the_silent_loss_of_its_only_link() {
+    let cluster = Cluster::new(Model::dgx_h100(), |_| 0);
+    let (ends, caches) = cluster.ranks([0, 0]);
+    assert_eq!(both_ways(&ends, &caches), [[0], [0]]);
+    cluster.fabric.fake.lose_packets("bmlx5_0");
+    assert!(both_ways(&ends, &caches)[1].iter().any(|&nic| nic != 0));
+}
+
+#[test]
 fn gpus_on_rails_that_do_not_meet_use_the_rail_of_one_of_them() {
     let cluster = Cluster::new(Model::dgx_h100(), |nic| nic);
     let (ends, caches) = cluster.ranks([1, 2]);

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import select
 import threading
 import time
@@ -25,12 +24,12 @@ _DEPTH = 8192
 _EXPIRY_SECONDS = 0.25
 
 
-def choose_nics(devices: str | None, gpu: int | None) -> list[Nic] | None:
-    """The NICs that the server names, else those of spinlane's settings, else the GPU's nearest."""
-    if devices:
-        return [Nic(devices)]
-    chosen = any(os.environ.get(f"SPINLANE_{key}") for key in ("NIC", "NICS", "CONFIG"))
-    return None if chosen or gpu is None else [Nic(f"gpu:{gpu}")]
+def choose_nics(devices: str | None) -> list[Nic] | None:
+    """The NICs that the server names, else those of spinlane's settings.
+
+    With neither, the engine takes those nearest to the cache, and keeps others for a failure.
+    """
+    return [Nic(devices)] if devices else None
 
 
 class Node:

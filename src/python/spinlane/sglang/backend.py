@@ -25,7 +25,7 @@ from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import
     get_ib_devices_for_gpu,
 )
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_device, get_memory, get_serving
+from sglang.srt.runtime_context import get_memory, get_serving
 from sglang.srt.utils.network import NetworkAddress
 from transformers.utils import cached_file
 
@@ -129,7 +129,7 @@ def _start(manager: Manager) -> Rank:
     rank = Rank(
         before_port(split(manager.local_ip)[0]),
         envs.MOONCAKE_PROTOCOL.get(),
-        choose_nics(devices, gpu if get_device().device == "cuda" else None),
+        choose_nics(devices),
         _facts(manager),
         Figures(*labels, manager.prefill_dp_rank, manager.pp_rank, manager.attn_tp_rank),
         functools.partial(_lose, manager),

@@ -23,7 +23,6 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload.direct import mark_loaded
 
 from .. import InputError
-from ..serving import choose_nics
 from ..weights import MismatchError, Receiver, Shard, map_safetensors
 from .cache import model_folder
 
@@ -64,11 +63,10 @@ class SpinlaneWeightTransferEngine(WeightTransferEngine):
             for name, dtype, shape in init_info.tensors or ()
         ]
         self._check_shapes()
-        server, device = self.vllm_config.instance_id, torch.device(self.device)
+        server = self.vllm_config.instance_id
         self._receiver = Receiver(
             init_info.addresses,
             name=f"rank {self.parallel_config.rank} of {server} on {socket.gethostname()}",
-            nics=choose_nics(None, device.index if device.type == "cuda" else None),
         )
 
     def start_weight_update(self) -> None:

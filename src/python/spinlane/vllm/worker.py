@@ -71,7 +71,7 @@ class WorkerSide:
             get_ip() if settings.sends else None,
             pairing_timeout=settings.pairing_timeout,
             timeout=settings.timeout,
-            nics=None if settings.only_tcp else choose_nics(settings.devices, self._gpu),
+            nics=None if settings.only_tcp else choose_nics(settings.devices),
             transport="tcp" if settings.only_tcp else None,
             secret=key,
         )
