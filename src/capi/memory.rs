@@ -149,26 +149,54 @@ pub unsafe extern "C" fn spinlane_region_register_segments(
     let owner = Owner(release, context);
     make(region, || {
         let engine = get(engine)?;
-        if count > Region::MAX_SEGMENTS {
-            let cause = format!("a region has at most {} segments", Region::MAX_SEGMENTS);
-            return Err(failure(SPINLANE_ERR_LIMIT, cause));
-        }
         // SAFETY: The caller vouches for the list, and keeps the memory until the owner is dropped.
         Ok(unsafe {
-            let segments = array(segments, count, "the segments")?.iter();
-            let all = segments.map(|segment| (segment.data.cast::<u8>(), segment.len));
+            let all = ranges(segments, count)?;
             match flags {
-                0 => {
-                    let all: Vec<_> = all.map(|(data, len)| (data.cast_mut(), len)).collect();
-                    engine.register_segments(&all, owner)?
-                }
+                0 => engine.register_segments(&all, owner)?,
                 SPINLANE_REGISTER_READ_ONLY => {
+                    let all = all.iter().map(|&(data, len)| (data.cast_const(), len));
                     engine.register_segments_read_only(&Vec::from_iter(all), owner)?
                 }
                 _ => return Err(invalid(format!("{flags:#x} is no set of SPINLANE_REGISTER_*"))),
             }
         })
     })
+}
+
+/// Makes a new handle of `region` with `count` more segments at its end. Only these are registered.
+///
+/// The old handle keeps its length, and its grants and operations go on until all handles are closed.
+/// `release` is as for `spinlane_region_register`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinlane_region_grow(
+    engine: *const spinlane_engine,
+    region: *const spinlane_region,
+    segments: *const spinlane_segment,
+    count: usize,
+    release: spinlane_release,
+    context: *mut c_void,
+    longer: Option<&mut *mut spinlane_region>,
+) -> spinlane_status {
+    let owner = Owner(release, context);
+    make(longer, || {
+        let (engine, region) = (get(engine)?, get(region)?);
+        // SAFETY: The caller vouches for the list, and keeps the memory until the owner is dropped.
+        Ok(unsafe { engine.grow(&region, &ranges(segments, count)?, owner)? })
+    })
+}
+
+/// # Safety
+///
+/// There are so many segments.
+unsafe fn ranges(segments: *const spinlane_segment, count: usize) -> Outcome<Vec<(*mut u8, u64)>> {
+    if count > Region::MAX_SEGMENTS {
+        let cause = format!("a region has at most {} segments", Region::MAX_SEGMENTS);
+        return Err(failure(SPINLANE_ERR_LIMIT, cause));
+    }
+    // SAFETY: The caller's promise.
+    let segments = unsafe { array(segments, count, "the segments") }?;
+    Ok(segments.iter().map(|segment| (segment.data.cast_mut().cast(), segment.len)).collect())
 }
 
 /// Describes a region.

@@ -697,6 +697,18 @@ spinlane_status spinlane_region_register_segments(const struct spinlane_engine *
                                                   void *context,
                                                   struct spinlane_region **region);
 
+// Makes a new handle of `region` with `count` more segments at its end. Only these are registered.
+//
+// The old handle keeps its length, and its grants and operations go on until all handles are closed.
+// `release` is as for `spinlane_region_register`.
+spinlane_status spinlane_region_grow(const struct spinlane_engine *engine,
+                                     const struct spinlane_region *region,
+                                     const struct spinlane_segment *segments,
+                                     size_t count,
+                                     spinlane_release release,
+                                     void *context,
+                                     struct spinlane_region **longer);
+
 // Describes a region.
 spinlane_status spinlane_region_describe(const struct spinlane_region *region,
                                          struct spinlane_memory_info *info);

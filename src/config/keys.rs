@@ -156,6 +156,7 @@ pub(super) static KEYS: &[Key] = &[
     count!("verbs.bulk_slots", verbs.bulk_slots, 2..=1024),
     count!("verbs.retry_count", verbs.retry_count, 0..=7),
     count!("verbs.ack_timeout", verbs.ack_timeout, 1..=31),
+    field!("verbs.indirect_keys", verbs.indirect_keys, text::flag, ToString::to_string),
     field!("verbs.relaxed_ordering", verbs.relaxed_ordering, text::flag, ToString::to_string),
     count!("verbs.qps", verbs.qps, 1..=8),
     size!("verbs.pack_below_bytes", verbs.pack_below_bytes, 0..=1 << 20),

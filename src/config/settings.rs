@@ -150,6 +150,8 @@ pub(crate) struct VerbsSettings {
     /// The acknowledgement timeout is 4.096 us times two to this power.
     pub ack_timeout: u8,
     pub relaxed_ordering: bool,
+    /// Gives a region of several MRs one key on each NIC that can make it.
+    pub indirect_keys: bool,
     /// Links per pair of NICs.
     pub qps: usize,
     /// Host pieces shorter than this are packed, and get no work request each.
@@ -177,6 +179,7 @@ impl Default for VerbsSettings {
             retry_count: 6,
             ack_timeout: 16,
             relaxed_ordering: true,
+            indirect_keys: true,
             qps: 1,
             pack_below_bytes: 1024,
             direct: false,

@@ -171,10 +171,10 @@ pub(super) fn has_short_part(peer: &PeerState, route: &Route, batch: Batch<'_>) 
         return false;
     }
     let far = match route.remote.given_rkeys(peer) {
-        Rkeys::Table(view, _) => view.skip(route.remote_offset),
+        Rkeys::Table(all, _, offset) => all.skip(offset).skip(route.remote_offset),
         Rkeys::Listed(_) => View::at(0, Place::Host),
     };
-    let (views, mut at) = ([far, route.local_start()], Position::default());
+    let (views, mut at) = ([far, route.local.mr_view(route.local_offset)], Position::default());
     views.iter().any(|view| view.address().is_none())
         && at.addressed(batch, views).any(|part| is_delivered_by_cpu(route, part.len))
 }

@@ -1,8 +1,8 @@
 //! The tables of segments and rkeys that two peers on verbs send each other. The control thread
 //! owns it.
 //!
-//! A descriptor holds the keys of a region of one segment that every NIC has taken. For any other,
-//! and for all once a NIC has been reopened, the first transfer asks for the table.
+//! A descriptor holds the keys of a region that has one on every NIC, plain or indirect. For any
+//! other, and for all once a NIC has been reopened, the first transfer asks for the table.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -62,12 +62,17 @@ impl KeyTables {
                 _ => channel.send(&Message::Keys(KeyMessage::Deny { grant })),
             },
             KeyMessage::Deny { grant } => workers.refuse_import(state, grant),
-            KeyMessage::Table { region, segments, nics } => {
+            KeyMessage::Table { region, segments, nics, indirect } => {
                 let (segments, keys) =
                     read_table(&channel.take_attachment(), segments).ok_or(Fault::Protocol)?;
                 let table = state.keys.of(region);
                 if region.index() >= state.terms.max_regions as usize
-                    || !table.fill(segments, (nics, nic_count), &keys, state.keys.renewals())
+                    || !table.fill(
+                        segments,
+                        (nics, nic_count),
+                        (&keys, &indirect),
+                        state.keys.renewals(),
+                    )
                 {
                     return Err(Fault::Protocol);
                 }
@@ -91,12 +96,15 @@ impl KeyTables {
 
 /// An address and a length for each segment, and then each NIC's rkey for each.
 fn send_table(channel: &mut Channel, memory: &Memory) {
-    let ranges: Vec<_> = memory.view(0).parts(memory.len).map(<[u64; 2]>::from).collect();
+    let ranges: Vec<_> = memory.mr_view(0).parts(memory.len).map(<[u64; 2]>::from).collect();
     let (nics, keys) = memory.rkeys.all();
     channel.attach(ranges.as_bytes());
     channel.attach(keys.as_bytes());
+    let indirect = (0..nics.checked_ilog2().map_or(0, |last| last as usize + 1))
+        .map(|nic| memory.rkeys.indirect(nic))
+        .collect();
     let (region, segments) = (memory.id, ranges.len());
-    channel.send(&Message::Keys(KeyMessage::Table { region, segments, nics }));
+    channel.send(&Message::Keys(KeyMessage::Table { region, segments, nics, indirect }));
 }
 
 fn read_table(table: &[u8], segments: usize) -> Option<(Segments, Vec<u32>)> {
@@ -115,7 +123,7 @@ mod tests {
         let table = RemoteKeys::default();
         let take = |ranges: &[[u64; 2]], segments, nics, keys: &[u32]| {
             let read = read_table(&[ranges.as_bytes(), keys.as_bytes()].concat(), segments);
-            read.is_some_and(|(segments, keys)| table.fill(segments, (nics, 2), &keys, 0))
+            read.is_some_and(|(segments, keys)| table.fill(segments, (nics, 2), (&keys, &[]), 0))
         };
         let ranges = [[4096, 10], [0, 20]];
         assert!(!take(&ranges, usize::MAX, 0b10, &[7, 8]), "more segments than bytes");

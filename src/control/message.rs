@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::Transport;
 use crate::error::Fault;
 use crate::memory::id::Id;
+use crate::memory::keys::Keyed;
 use crate::memory::keys::MAX_NICS;
 use crate::memory::recall::MAX_LINKS;
 use crate::shared::MAX_RAILS;
@@ -208,6 +209,8 @@ pub(super) enum KeyMessage {
         region: Id,
         segments: usize,
         nics: u64,
+        /// By NIC.
+        indirect: Vec<Option<Keyed>>,
     },
     /// The region has gone.
     Withdraw {

@@ -69,7 +69,9 @@ impl Registry {
         let _alone = self.reopening.write().unwrap_or_else(PoisonError::into_inner);
         reopen();
         let all: Vec<_> = lock(&self.tables).registered.values().cloned().collect();
-        for memory in all.iter().filter_map(Weak::upgrade) {
+        let all: Vec<_> = all.iter().filter_map(Weak::upgrade).collect();
+        all.iter().for_each(|memory| memory.keeper.deregister(nic));
+        for memory in all {
             memory.keeper.register_again(&memory, nic);
         }
         then();

@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Engine;
-use super::register::{Backing, Role, enrol, with_released};
-use crate::error::{Error, ErrorKind, Result};
+use super::mrs::Role;
+use super::register::{Backing, enrol, enrol_longer, with_released};
+use crate::error::{Error, ErrorKind, Rejection, Result};
 use crate::gpu::{self, Device};
 use crate::memory::pool::{MAX_SLOT_BYTES, MAX_SLOTS};
 use crate::memory::segments::MAX_SEGMENTS;
@@ -155,6 +156,49 @@ impl Engine {
         ranges.iter().map(one).collect()
     }
 
+    /// Gives a region more segments at its end, as when an allocator has mapped more memory, and
+    /// returns the longer region. Only the new bytes are registered and locked.
+    ///
+    /// `region` and its clones keep their length, and their grants and operations go on. All else
+    /// is as if the result were one more clone: a [`close`](Region::close) of any ends the grants
+    /// of all, and so does dropping the last. A read-only region stays so.
+    ///
+    /// # Errors
+    ///
+    /// If the region is closed or of another engine, the segments are not where it is, and as for
+    /// [`register_segments`](Self::register_segments).
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register), for every segment.
+    pub unsafe fn grow(
+        &self,
+        region: &Region,
+        segments: &[(*mut u8, u64)],
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        let old = region.memory();
+        if old.engine != self.control.workers.id {
+            return Err(Rejection::ForeignHandle.into());
+        }
+        let role = if old.writable { Role::Region } else { Role::ReadOnlyRegion };
+        let ranges = segments.iter().map(|&(pointer, len)| (pointer as u64, len));
+        let more = self.callers_backing(ranges, Box::new(owner), role)?;
+        if more.ranges[0].1 == 0 {
+            return Ok(region.clone());
+        }
+        let invalid = |cause| Error::new(ErrorKind::InvalidInput, "grow a region", cause);
+        if old.len > 0 && more.place != old.start.place {
+            let (was, is) = (name(old.start.place), name(more.place));
+            return Err(invalid(format!("it is on {was}, and the new memory on {is}")));
+        }
+        let mut whole: Vec<_> = old.view(0).parts(old.len).collect();
+        more.ranges.iter().for_each(|&range| append(&mut whole, more.place, range));
+        // SAFETY: The caller vouches for the ranges.
+        let longer = unsafe { enrol_longer(&self.control, (old, more), role, whole) }?;
+        region.grown(longer).ok_or_else(|| invalid("it is closed".into()))
+    }
+
     /// Makes a region of these bytes. A `Vec<u8>` or a `Box<[u8]>` is not copied.
     ///
     /// # Errors
@@ -284,29 +328,37 @@ fn merge(given: impl ExactSizeIterator<Item = (u64, u64)>) -> Result<(Place, Vec
         let place = gpu::locate(address, len)?;
         let (first_number, first_place) = *first.get_or_insert((number, place));
         if place != first_place {
-            let name = |place| match place {
-                Place::Host => "the host".to_owned(),
-                Place::Gpu(ordinal) => format!("GPU {ordinal}"),
-            };
             let (was, is) = (name(first_place), name(place));
             let cause = format!("segment {first_number} is on {was}, and segment {number} on {is}");
             return Err(Error::new(ErrorKind::InvalidInput, action, cause)
                 .remedy("make a region for each device"));
         }
-        match ranges.last_mut() {
-            Some(last)
-                if last.0 + last.1 == address
-                    && (place == Place::Host || !gpu::starts_allocation(address)) =>
-            {
-                last.1 += len;
-            }
-            _ => ranges.push((address, len)),
-        }
+        append(&mut ranges, place, (address, len));
     }
     Ok(match first {
         Some((_, place)) => (place, ranges),
         None => (gpu::locate(first_address, 0)?, vec![(first_address, 0)]),
     })
+}
+
+/// Adds a segment, or makes the last one longer.
+fn append(ranges: &mut Vec<(u64, u64)>, place: Place, (address, len): (u64, u64)) {
+    match ranges.last_mut() {
+        Some(last)
+            if last.0 + last.1 == address
+                && (place == Place::Host || !gpu::starts_allocation(address)) =>
+        {
+            last.1 += len;
+        }
+        _ => ranges.push((address, len)),
+    }
+}
+
+fn name(place: Place) -> String {
+    match place {
+        Place::Host => "the host".to_owned(),
+        Place::Gpu(ordinal) => format!("GPU {ordinal}"),
+    }
 }
 
 fn check_slots(slots: u64, slot_bytes: usize) -> Result<()> {

@@ -5,6 +5,7 @@ mod event;
 #[cfg(all(any(test, feature = "testkit"), not(spinlane_loom)))]
 pub(crate) mod fake;
 mod memory;
+mod mrs;
 mod register;
 mod start;
 #[cfg(all(test, not(spinlane_loom)))]

@@ -2,37 +2,28 @@
 
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::any::Any;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::mrs::{Block, Mrs, Role, no_gpudirect};
 use crate::config::Transport;
 use crate::control::{ControlHandle, Exportable, Hold, OpenNic};
-use crate::error::{Error, ErrorKind, Result, Size};
+use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Device;
 use crate::memory::id::Id;
 use crate::memory::keys::Keys;
 use crate::memory::region::{Keeper, Memory};
-use crate::memory::segments::Segments;
+use crate::memory::segments::{MAX_SEGMENTS, Segments};
 use crate::memory::{Place, Spot};
 use crate::shared::bits;
 use crate::sync::lock;
 use crate::topology::{ANYWHERE, Costs, Site};
-use crate::transport::{Registration, Source};
 
 /// How long a call that finds no memory waits for what was dropped before it. A test must not
 /// depend on how soon the releasing thread gets a core.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 60 } else { 1 });
-
-/// What memory is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    Region,
-    ReadOnlyRegion,
-    /// No peer ever reaches it.
-    Pool,
-}
 
 /// A checked range, and what keeps it valid.
 pub(super) struct Backing {
@@ -55,12 +46,52 @@ pub(super) unsafe fn enrol(
     role: Role,
 ) -> Result<Arc<Memory>> {
     let Backing { place, ranges, owner, memfd } = backing;
-    let hold: Hold = Arc::new(Mutex::new(Owner(Some(owner))));
+    // SAFETY: The caller vouches for the ranges.
+    let block = unsafe { Block::new(&control.nics, (place, role), &ranges, owner) };
+    enrol_blocks(control, (place, role), (ranges, memfd), vec![Arc::new(block)])
+}
+
+/// Makes a memory of an `old` one of this engine and more behind it. `ranges` are the segments of
+/// the whole. Only what is new is registered.
+///
+/// # Safety
+///
+/// As for [`enrol`].
+pub(super) unsafe fn enrol_longer(
+    control: &Arc<ControlHandle>,
+    (old, more): (&Memory, Backing),
+    role: Role,
+    ranges: Vec<(u64, u64)>,
+) -> Result<Arc<Memory>> {
+    let kept = (&*old.keeper as &dyn Any).downcast_ref::<Kept>();
+    let parts = kept.and_then(|kept| kept.parts.as_ref()).filter(|_| old.len > 0);
+    let mut blocks = parts.map_or_else(Vec::new, |(_, blocks)| blocks.to_vec());
+    // SAFETY: The caller vouches for the ranges.
+    let block = unsafe { Block::new(&control.nics, (more.place, role), &more.ranges, more.owner) };
+    blocks.push(Arc::new(block));
+    enrol_blocks(control, (more.place, role), (ranges, None), blocks)
+}
+
+/// The blocks hold the bytes of `ranges`, in order.
+fn enrol_blocks(
+    control: &Arc<ControlHandle>,
+    (place, role): (Place, Role),
+    (ranges, memfd): (Vec<(u64, u64)>, Option<Arc<OwnedFd>>),
+    blocks: Vec<Arc<Block>>,
+) -> Result<Arc<Memory>> {
+    let blocks = Arc::new(blocks);
+    let hold: Hold = blocks.clone();
     let too_long =
         || Error::new(ErrorKind::InvalidInput, "register memory", "its total length overflows");
     let segments =
         (ranges.len() > 1).then(|| Segments::new(&ranges).ok_or_else(too_long)).transpose()?;
     let len = segments.as_ref().map_or(ranges[0].1, Segments::bytes);
+    let mr_ranges: Vec<_> = blocks.iter().flat_map(|block| &block.ranges).copied().collect();
+    if mr_ranges.len() > MAX_SEGMENTS {
+        let cause = format!("a region has at most {MAX_SEGMENTS} segments, merged or not");
+        return Err(Error::new(ErrorKind::Limit, "grow a region", cause).remedy("make another"));
+    }
+    let mrs = (mr_ranges.len() > ranges.len()).then(|| Segments::new(&mr_ranges)).flatten();
     let settings = &control.workers.settings;
     let may_export = role != Role::Pool && len > 0 && settings.transports.contains(&Transport::Shm);
     let (exportable, is_required) = match place {
@@ -89,14 +120,15 @@ pub(super) unsafe fn enrol(
         }
     };
     let start = Spot { address: ranges[0].0, place };
-    let layout = Layout { place, ranges, role };
     let gpu_site = if let Place::Gpu(gpu) = place { control.sites.of_gpu(gpu) } else { ANYWHERE };
     let is_in_reach = |nic: &OpenNic| nic.choice.costs.of(gpu_site) != Costs::OUT_OF_REACH;
     control.registry.register(|| {
-        // SAFETY: The caller vouches for the ranges, and `Kept` drops the owner last.
-        let on_nic = |nic| with_released(control, || unsafe { layout.register(nic) });
-        let on_nic = |nic| if is_in_reach(nic) { on_nic(nic) } else { Ok(Vec::new()) };
-        let outcomes: Vec<_> = control.nics.iter().map(on_nic).collect();
+        let on_nic = |(index, nic)| match is_in_reach(nic) {
+            // SAFETY: `Kept` drops the blocks last, and so does this function if it fails.
+            true => with_released(control, || unsafe { Mrs::new(&blocks, index, nic) }),
+            false => Ok(Mrs::default()),
+        };
+        let outcomes: Vec<_> = control.nics.iter().enumerate().map(on_nic).collect();
         let asked = control.nics.iter().filter(|nic| is_in_reach(nic)).count();
         let refusals: Vec<_> =
             outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
@@ -121,11 +153,10 @@ pub(super) unsafe fn enrol(
                 .remedy("drop some, or raise max_regions")
         })?;
         let by_nic: Vec<_> = outcomes.into_iter().map(Result::unwrap_or_default).collect();
-        let keys = [(); 2].map(|()| Keys::new(by_nic.len(), layout.ranges.len()));
-        by_nic.iter().enumerate().for_each(|(nic, made)| set_keys(keys.each_ref(), nic, made));
-        let ([lkeys, rkeys], parts) = (keys, Some((Mutex::new(by_nic), hold)));
-        let site =
-            if place == Place::Host { control.sites.of_host(&layout.ranges) } else { gpu_site };
+        let keys = [(); 2].map(|()| Keys::new(by_nic.len(), mr_ranges.len()));
+        by_nic.iter().enumerate().for_each(|(nic, made)| made.publish(keys.each_ref(), nic));
+        let ([lkeys, rkeys], parts) = (keys, Some((Mutex::new(by_nic), blocks.clone())));
+        let site = if place == Place::Host { control.sites.of_host(&ranges) } else { gpu_site };
         let site = settle(control, (site, place), lkeys.nics());
         Ok(Arc::new(Memory {
             engine: control.workers.id,
@@ -134,6 +165,7 @@ pub(super) unsafe fn enrol(
             start,
             site,
             segments,
+            mrs,
             len,
             writable: role != Role::ReadOnlyRegion,
             exportable: is_exportable,
@@ -141,7 +173,7 @@ pub(super) unsafe fn enrol(
             rkeys,
             refusal,
             grants: Default::default(),
-            keeper: Box::new(Kept { control: control.clone(), id, layout, parts }),
+            keeper: Box::new(Kept { control: control.clone(), id, parts }),
         }))
     })
 }
@@ -153,43 +185,6 @@ fn settle(control: &ControlHandle, (site, place): (Site, Place), keyed: u64) -> 
     }
     control.sites.note(site, place != Place::Host);
     site
-}
-
-fn set_keys([lkeys, rkeys]: [&Keys; 2], nic: usize, registrations: &[Registration]) {
-    lkeys.set(nic, registrations.iter().map(|each| each.local().key));
-    rkeys.set(nic, registrations.iter().map(|each| each.remote().key));
-}
-
-/// What a NIC is asked to register.
-struct Layout {
-    place: Place,
-    ranges: Vec<(u64, u64)>,
-    role: Role,
-}
-
-impl Layout {
-    /// An MR for each segment.
-    ///
-    /// # Safety
-    ///
-    /// As for [`on_nic`].
-    unsafe fn register(&self, nic: &OpenNic) -> Result<Vec<Registration>> {
-        let one = |&(address, len): &(u64, u64)| {
-            let Place::Gpu(ordinal) = self.place else {
-                // SAFETY: The caller vouches for the memory.
-                return unsafe { on_nic(nic, Source::Host { address, len }, self.role) };
-            };
-            let device = Device::open(ordinal)?;
-            if let Some(cause) = device.unfit_for_nics(address, len)? {
-                return Err(no_gpudirect(len, cause));
-            }
-            let dma_buf = device.dma_buf(address, len);
-            let dma_buf = dma_buf.as_ref().map(|buf| (buf.fd.as_fd(), buf.offset));
-            // SAFETY: The caller vouches for the memory.
-            unsafe { directly(nic, (address, len), dma_buf, self.role) }
-        };
-        self.ranges.iter().map(one).collect()
-    }
 }
 
 /// Tries once more if memory ran out, since dropped regions are released in the background.
@@ -206,83 +201,36 @@ pub(super) fn with_released<T>(
     })
 }
 
-/// # Safety
-///
-/// The memory is as [`enrol`] needs it while the registration lives.
-unsafe fn on_nic(nic: &OpenNic, source: Source<'_>, role: Role) -> Result<Registration> {
-    // SAFETY: The caller vouches for the memory.
-    unsafe { nic.verbs().register(source, role != Role::ReadOnlyRegion, role != Role::Pool) }
-}
-
-/// Registers GPU memory by its dma-buf, else by nvidia-peermem.
-///
-/// # Safety
-///
-/// As for [`on_nic`]. The dma-buf holds the range at this offset.
-pub(super) unsafe fn directly(
-    nic: &OpenNic,
-    (address, len): (u64, u64),
-    dma_buf: Result<(BorrowedFd<'_>, u64), &Error>,
-    role: Role,
-) -> Result<Registration> {
-    // SAFETY: The caller vouches for the memory.
-    let register = |source| unsafe { on_nic(nic, source, role) };
-    let source = |(fd, offset)| Source::DmaBuf { fd, offset, len, iova: address };
-    dma_buf.map_err(Error::clone).map(source).and_then(register).or_else(|first| {
-        tracing::debug!(error = %first, "trying nvidia-peermem in place of a dma-buf");
-        register(Source::PeerMemory { address, len }).map_err(|second| {
-            no_gpudirect(
-                len,
-                &format!("dma-buf failed ({first}), and so did nvidia-peermem ({second})"),
-            )
-        })
-    })
-}
-
-fn no_gpudirect(len: u64, cause: &str) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("use GPUDirect for {}", Size(len)), cause)
-}
-
-/// A caller's value, whose drop may panic.
-struct Owner(Option<Box<dyn Send>>);
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        if catch_unwind(AssertUnwindSafe(|| drop(self.0.take()))).is_err() {
-            tracing::error!("the owner of registered memory panicked as it was dropped");
-        }
-    }
-}
-
 struct Kept {
     control: Arc<ControlHandle>,
     id: Id,
-    layout: Layout,
     /// In the order in which they are dropped.
-    parts: Option<(Mutex<ByNic>, Hold)>,
+    parts: Option<(Mutex<Vec<Mrs>>, Blocks)>,
 }
 
-/// A NIC that refused has none.
-type ByNic = Vec<Vec<Registration>>;
+type Blocks = Arc<Vec<Arc<Block>>>;
 
 impl Keeper for Kept {
     fn staging_bytes(&self) -> u64 {
         self.control.workers.settings.gpu.staging_bytes as u64
     }
 
+    fn deregister(&self, nic: usize) {
+        let Some((by_nic, blocks)) = &self.parts else { return };
+        lock(by_nic)[nic] = Mrs::default();
+        blocks.iter().for_each(|block| block.forget(nic));
+    }
+
     fn register_again(&self, memory: &Memory, nic: usize) {
-        let Some((by_nic, _)) = &self.parts else { return };
+        let Some((by_nic, blocks)) = &self.parts else { return };
         let made = &mut lock(by_nic)[nic];
-        // The old ones go first, as they count against the locked-memory limit.
-        made.clear();
-        // SAFETY: As in `enrol`.
-        match with_released(&self.control, || unsafe {
-            self.layout.register(&self.control.nics[nic])
-        }) {
-            Ok(registrations) => *made = registrations,
+        // SAFETY: The blocks are dropped last.
+        let register = || unsafe { Mrs::new(blocks, nic, &self.control.nics[nic]) };
+        match with_released(&self.control, register) {
+            Ok(mrs) => *made = mrs,
             Err(error) => tracing::warn!(%error, "a reopened NIC does not take this memory"),
         }
-        set_keys([&memory.lkeys, &memory.rkeys], nic, made);
+        made.publish([&memory.lkeys, &memory.rkeys], nic);
     }
 }
 

@@ -39,6 +39,7 @@ fn region(address: u64, writable: bool, owner: impl Send + Sync + 'static) -> Re
         len: BYTES,
         writable,
         exportable: false,
+        mrs: None,
         lkeys: Default::default(),
         rkeys: Default::default(),
         refusal: None,

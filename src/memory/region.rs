@@ -5,15 +5,16 @@
 use std::any::Any;
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use super::grants::Grants;
 use super::id::Id;
-use super::keys::{Keyed, Keys};
+use super::keys::{Keyed, Keys, OnNic};
 use super::segments::{MAX_SEGMENTS, Segments, View};
 use super::{Place, Site, Spot};
 use crate::error::{Error, ErrorKind, Fault, Rejection, Result};
+use crate::sync::lock;
 use crate::sys::{self, copy::copy_shared, os::fork};
 
 /// Tells the engines of one process apart, so that a foreign handle is refused.
@@ -23,7 +24,11 @@ pub(crate) type EngineId = u32;
 ///
 /// That happens on whichever caller's thread lets go last, and never on a worker's.
 pub(crate) trait Keeper: Any + Send + Sync {
-    /// Replaces the memory's registration on a NIC that has been reopened, and so its keys.
+    /// Drops the memory's registration on a NIC that has been reopened. All memories do so before
+    /// any registers again, since some share MRs.
+    fn deregister(&self, _nic: usize) {}
+
+    /// Makes a new one, and replaces the memory's keys.
     fn register_again(&self, _memory: &Memory, _nic: usize) {}
 
     /// How much of a GPU its engine lets a local copy take for staging.
@@ -46,6 +51,8 @@ pub(crate) struct Memory {
     pub site: Site,
     /// Only if there are several.
     pub segments: Option<Segments>,
+    /// What each MR covers, only if some segment has several.
+    pub mrs: Option<Segments>,
     pub len: u64,
     pub writable: bool,
     /// Whether a peer on this host might be able to map it: a memfd, or GPU memory of a region.
@@ -66,16 +73,30 @@ impl Memory {
         self.segments.as_ref().map_or(self.start.into(), several).skip(offset)
     }
 
+    /// As [`view`](Self::view), with a segment for each MR. Keys are counted by these.
+    #[inline]
+    pub fn mr_view(&self, offset: u64) -> View<'_> {
+        let cut = |mrs| View::of(mrs, self.start.place).skip(offset);
+        self.mrs.as_ref().map_or_else(|| self.view(offset), cut)
+    }
+
+    /// Its bytes from `offset` on, for the requests of a NIC that has keys.
+    #[inline]
+    pub fn on_nic(&self, nic: usize, offset: u64) -> OnNic<'_> {
+        self.lkeys.on_nic(nic, self.mr_view(0)).skip(offset)
+    }
+
     /// For a descriptor on verbs: each NIC's key to the bytes from `offset` on. Where that is not
     /// one for each, it gives none, and says whether the peer should ask for the table.
     pub fn keys_from(&self, offset: u64, nic_count: usize) -> (Vec<Keyed>, bool) {
         let nics = self.rkeys.nics();
-        match self.view(offset).address() {
-            Some(address) if nics.count_ones() as usize == nic_count => (
-                (0..nic_count).map(|nic| Keyed { address, key: self.rkeys.get(nic, 0) }).collect(),
-                false,
-            ),
-            _ => (Vec::new(), nics != 0),
+        let one = |nic: usize| {
+            let has_keys = nics & 1 << nic != 0;
+            has_keys.then(|| self.rkeys.on_nic(nic, self.mr_view(0)).skip(offset).only_key())?
+        };
+        match (0..nic_count).map(one).collect() {
+            Some(keys) => (keys, false),
+            None => (Vec::new(), nics != 0),
         }
     }
 
@@ -139,17 +160,10 @@ impl fmt::Debug for Memory {
 /// revocations and all operations that use it have completed. To wait for the revocations,
 /// [`close`](Self::close) it.
 #[derive(Clone, Debug)]
-pub struct Region(Arc<Handle>);
-
-#[derive(Debug)]
-struct Handle(Arc<Memory>);
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        if self.0.fork == fork::generation() {
-            self.0.grants.revoke_all();
-        }
-    }
+pub struct Region {
+    /// Dropped first, so that the memory is still there for its revocations.
+    family: Arc<Family>,
+    memory: Arc<Memory>,
 }
 
 impl Region {
@@ -157,12 +171,17 @@ impl Region {
     pub const MAX_SEGMENTS: usize = MAX_SEGMENTS;
 
     pub(crate) fn new(memory: Arc<Memory>) -> Self {
-        Self(Arc::new(Handle(memory)))
+        Self { family: Arc::new(Family::new(&memory)), memory }
+    }
+
+    /// The same region over a longer memory, unless it is closed.
+    pub(crate) fn grown(&self, memory: Arc<Memory>) -> Option<Self> {
+        self.family.add(&memory).then(|| Self { family: self.family.clone(), memory })
     }
 
     #[inline]
     pub(crate) fn memory(&self) -> &Arc<Memory> {
-        &self.0.0
+        &self.memory
     }
 
     /// The length in bytes.
@@ -230,10 +249,7 @@ impl Region {
     ///
     /// As for `Grant::revoke`. After [`Fault::TimedOut`], call it again.
     pub fn close(&self, timeout: Duration) -> Result<(), Fault> {
-        if self.memory().fork != fork::generation() {
-            return Err(Fault::Shutdown);
-        }
-        self.memory().grants.close(timeout)
+        self.family.close(timeout)
     }
 
     /// Copies bytes out, starting at `offset`. From GPU memory this blocks until they are there.
@@ -252,6 +268,70 @@ impl Region {
     /// If the range is not inside the region, the region is read-only, or the GPU fails.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.memory().write(offset, bytes)
+    }
+}
+
+/// A region, its clones, and the longer regions that have grown from it. Dropping it revokes the
+/// grants of all.
+#[derive(Debug)]
+struct Family {
+    /// The fork generation of the process that made it.
+    fork: u32,
+    members: Mutex<Members>,
+}
+
+#[derive(Debug)]
+struct Members {
+    /// A grant keeps its memory until it is quiet, so one that has gone needs no revocation.
+    memories: Vec<Weak<Memory>>,
+    is_closed: bool,
+}
+
+impl Family {
+    fn new(first: &Arc<Memory>) -> Self {
+        let members = Members { memories: vec![Arc::downgrade(first)], is_closed: false };
+        Self { fork: first.fork, members: Mutex::new(members) }
+    }
+
+    /// Returns `false` if the region is closed.
+    #[must_use]
+    fn add(&self, memory: &Arc<Memory>) -> bool {
+        let mut members = lock(&self.members);
+        members.memories.retain(|member| member.strong_count() > 0);
+        members.memories.push(Arc::downgrade(memory));
+        !members.is_closed
+    }
+
+    fn revoke_all(&self) -> Vec<Arc<Memory>> {
+        let mut members = lock(&self.members);
+        members.is_closed = true;
+        let memories: Vec<_> = members.memories.iter().filter_map(Weak::upgrade).collect();
+        drop(members);
+        memories.iter().for_each(|memory| drop(memory.grants.revoke_all()));
+        memories
+    }
+
+    /// See [`Region::close`].
+    fn close(&self, timeout: Duration) -> Result<(), Fault> {
+        if self.fork != fork::generation() {
+            return Err(Fault::Shutdown);
+        }
+        let (start, mut outcome) = (Instant::now(), Ok(()));
+        for memory in self.revoke_all() {
+            match memory.grants.close(timeout.saturating_sub(start.elapsed())) {
+                Err(Fault::TimedOut) => return Err(Fault::TimedOut),
+                closed => outcome = outcome.and(closed),
+            }
+        }
+        outcome
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        if self.fork == fork::generation() {
+            self.revoke_all();
+        }
     }
 }
 

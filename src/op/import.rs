@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::memory::Place;
-use crate::memory::keys::{Keyed, Keys, RemoteKeys};
+use crate::memory::keys::{Keyed, Keys, OnNic, RemoteKeys};
 use crate::memory::segments::View;
 use crate::shared::PeerState;
 use crate::wire::descriptor::Descriptor;
@@ -30,8 +30,8 @@ impl Deref for Import {
 pub(crate) enum Rkeys<'a> {
     /// By the descriptor's own keys, if it has any.
     Listed(&'a [Keyed]),
-    /// With the grant's bytes among the peer's segments.
-    Table(View<'a>, &'a Keys),
+    /// By the segments and keys of its region, in which it has this offset.
+    Table(View<'a>, &'a Keys, u64),
 }
 
 impl Import {
@@ -61,37 +61,28 @@ impl Import {
         let (segments, keys) = self.table.as_ref()?.get(renewals)?;
         // The port checked the pieces against the descriptor, so this checks the descriptor.
         Some(match self.offset + self.len <= segments.bytes() {
-            true => Rkeys::Table(View::of(segments, Place::Host).skip(self.offset), keys),
+            true => Rkeys::Table(View::of(segments, Place::Host), keys, self.offset),
             false => Rkeys::Listed(&[]),
         })
     }
 }
 
-impl Rkeys<'_> {
+impl<'a> Rkeys<'a> {
     /// A bit for each of the peer's NICs that has them.
     #[inline]
     pub fn nics(&self) -> u64 {
         match self {
             Self::Listed(keys) => !u64::MAX.unbounded_shl(keys.len() as u32),
-            Self::Table(_, keys) => keys.nics(),
+            Self::Table(_, keys, _) => keys.nics(),
         }
     }
 
     /// The grant as this NIC addresses it, if it has ever had keys.
     #[inline]
-    pub fn view(&self, nic: usize) -> Option<View<'_>> {
-        match self {
-            Self::Listed(keys) => keys.get(nic).map(|keyed| View::at(keyed.address, Place::Host)),
-            Self::Table(view, _) => Some(*view),
-        }
-    }
-
-    /// The key of a NIC that has a [`view`](Self::view).
-    #[inline]
-    pub fn get(&self, nic: usize, segment: usize) -> u32 {
-        match self {
-            Self::Listed(keys) => keys[nic].key,
-            Self::Table(_, keys) => keys.get(nic, segment),
+    pub fn on_nic(&self, nic: usize) -> Option<OnNic<'a>> {
+        match *self {
+            Self::Listed(keys) => keys.get(nic).map(|&keyed| OnNic::at(keyed, Place::Host)),
+            Self::Table(all, keys, offset) => Some(keys.on_nic(nic, all).skip(offset)),
         }
     }
 }

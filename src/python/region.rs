@@ -94,23 +94,23 @@ impl Memory {
 /// What a region and its slices share.
 struct Whole {
     runtime: Arc<Runtime>,
-    /// The offset and the address of each thing that was registered.
-    segments: Vec<(u64, u64)>,
     gpu: Option<u32>,
     follows: Follows,
-    /// Of the caller's memory. The engine's own has none.
-    release: Option<Release>,
     /// Locked only with the GIL.
     uses: Mutex<Uses>,
 }
 
-/// What closing a region has to end.
+/// What closing a region has to end, and growing it changes.
 struct Uses {
     is_closed: bool,
     /// Until its grants are quiet.
     region: Option<crate::Region>,
     /// Until the engine has let go, so that a close itself releases the objects.
-    holder: Option<Holder>,
+    holders: Vec<Holder>,
+    /// Of the caller's memory. The engine's own has none.
+    releases: Vec<Release>,
+    /// The offset and the address of each thing that was registered.
+    segments: Vec<(u64, u64)>,
     flights: Living<Flight>,
 }
 
@@ -143,6 +143,28 @@ struct Found<'py> {
     holders: Py<PyAny>,
 }
 
+impl<'py> Found<'py> {
+    /// With the address and the length of each item.
+    fn of(object: &Bound<'py, PyAny>) -> PyResult<(Self, Vec<(u64, u64)>)> {
+        let foreign = object.py().import("spinlane._foreign")?;
+        let found: Self = foreign.call_method1("Memory", (object,))?.extract()?;
+        let spans = items(&found.spans, "memory", usize::MAX, |span| span.extract())?;
+        Ok((found, spans))
+    }
+}
+
+/// The offset and the address of each span, laid end to end from `start`, and their cost in bytes.
+fn lay_out(spans: &[(u64, u64)], start: u64) -> (Vec<(u64, u64)>, u64) {
+    let mut end = start;
+    let place = |&(address, len): &(u64, u64)| {
+        let offset = end;
+        end = len.saturating_add(end);
+        (offset, address)
+    };
+    let segments = spans.iter().map(place).collect();
+    (segments, (end - start).saturating_add(spans.len() as u64 * SEGMENT_BYTES))
+}
+
 impl Region {
     pub(super) fn own(runtime: &Arc<Runtime>, region: crate::Region) -> Self {
         let segments = vec![(0, region.as_ptr() as u64)];
@@ -161,10 +183,11 @@ impl Region {
             true => Follows::Stream { gpu, is_cupy },
             false => Follows::Nothing,
         };
-        let (holder, release) = callers.unzip();
-        let uses = Uses { is_closed: false, region: Some(region), holder, flights: Living::new() };
+        let (holders, releases) = callers.into_iter().unzip();
+        let (region, flights) = (Some(region), Living::new());
+        let uses = Uses { is_closed: false, region, holders, releases, segments, flights };
         let (runtime, uses) = (runtime.clone(), uses.into());
-        Self { whole: Arc::new(Whole { runtime, segments, gpu, follows, release, uses }), range }
+        Self { whole: Arc::new(Whole { runtime, gpu, follows, uses }), range }
     }
 
     pub(super) fn register(
@@ -174,17 +197,8 @@ impl Region {
     ) -> PyResult<Self> {
         let py = object.py();
         runtime.engine()?;
-        let found: Found<'_> =
-            py.import("spinlane._foreign")?.call_method1("Memory", (object,))?.extract()?;
-        let spans = items(&found.spans, "memory", usize::MAX, |span| span.extract::<(u64, u64)>())?;
-        let mut end = 0;
-        let place = |&(address, len): &(u64, u64)| {
-            let start = end;
-            end = len.saturating_add(end);
-            (start, address)
-        };
-        let segments = spans.iter().map(place).collect();
-        let cost = end.saturating_add(spans.len() as u64 * SEGMENT_BYTES);
+        let (found, spans) = Found::of(object)?;
+        let (segments, cost) = lay_out(&spans, 0);
         let (holder, read_only) = (Arc::new(found.holders), read_only || found.read_only);
         let (owner, release) = Owner::new(Some(holder.clone()));
         let owner = Arc::new(owner);
@@ -246,18 +260,19 @@ impl Region {
             if has_leaked { Err(Fault::Leaked.into()) } else { Ok(()) }
         })?;
         let region = lock(&self.whole.uses).region.take();
+        let releases = lock(&self.whole.uses).releases.clone();
         patience.block(py, |patience| {
             drop(region);
-            let (Some(release), start) = (&self.whole.release, Instant::now()) else {
-                return Ok(());
-            };
+            let start = Instant::now();
             let has_waited = || self.whole.gpu.is_some() && start.elapsed() > UNMAP_PATIENCE;
-            let released = |slice| (release.comes_within(slice) || has_waited()).then_some(());
-            patience.until("the engine to let go of the memory, which is quiet", released)
+            releases.iter().try_for_each(|release| {
+                let released = |slice| (release.comes_within(slice) || has_waited()).then_some(());
+                patience.until("the engine to let go of the memory, which is quiet", released)
+            })
         })?;
         // Releasing the objects may run any code, so the lock goes first.
-        let holder = lock(&self.whole.uses).holder.take();
-        drop(holder);
+        let holders = std::mem::take(&mut lock(&self.whole.uses).holders);
+        drop(holders);
         Ok(())
     }
 }
@@ -273,7 +288,7 @@ impl Region {
     /// The first byte: a host pointer, or a CUDA device pointer.
     #[getter]
     fn address(&self) -> u64 {
-        let segments = &self.whole.segments;
+        let segments = &lock(&self.whole.uses).segments;
         let (offset, address) =
             segments[segments.partition_point(|it| it.0 <= self.range.start) - 1];
         address + (self.range.start - offset)
@@ -282,7 +297,7 @@ impl Region {
     /// Where each item of the list that was registered starts, in the whole region.
     #[getter]
     fn offsets(&self) -> Vec<u64> {
-        self.whole.segments.iter().map(|&(offset, _)| offset).collect()
+        lock(&self.whole.uses).segments.iter().map(|&(offset, _)| offset).collect()
     }
 
     /// The CUDA ordinal of the memory, or None on the host.
@@ -300,10 +315,50 @@ impl Region {
     /// The memory of a region from Engine.allocate, with no copy: for memoryview, numpy.frombuffer
     /// and torch.frombuffer, or on a GPU for torch.as_tensor. It stays valid after a close.
     fn view(&self) -> PyResult<View> {
-        if self.whole.release.is_some() {
+        if !lock(&self.whole.uses).releases.is_empty() {
             return Err(InputError::new_err("a registered region has no view; use its object"));
         }
         Ok(View { region: self.part()?.0, address: self.address(), len: self.nbytes() })
+    }
+
+    /// Adds memory, as Engine.register takes it, at the end of the whole region, and returns that.
+    ///
+    /// Only the new bytes are registered. This object is from then on a part of the result, and its
+    /// grants and operations go on.
+    fn grow(&self, memory: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (found, spans) = Found::of(memory)?;
+        let Part(old, _) = self.part()?;
+        if found.read_only && !old.is_read_only() {
+            return Err(InputError::new_err("a writable region cannot grow by immutable memory"));
+        }
+        if found.is_pinned && matches!(self.follows(), Follows::Nothing) {
+            let text = "a region that follows no CUDA stream cannot grow by pinned memory";
+            return Err(InputError::new_err(text));
+        }
+        let start = old.len();
+        let (segments, cost) = lay_out(&spans, start);
+        let holder = Arc::new(found.holders);
+        let (owner, release) = Owner::new(Some(holder.clone()));
+        let owner = Arc::new(owner);
+        let grow = move |engine: &Engine| {
+            let segments = Vec::from_iter(spans.iter().map(|&(at, len)| (at as *mut u8, len)));
+            // SAFETY: As in `register`.
+            unsafe { engine.grow(&old, &segments, owner.clone()) }
+        };
+        let runtime = &self.whole.runtime;
+        let longer = blocking(memory.py(), None, |patience| make(runtime, patience, cost, grow))?;
+        if gpu_of(longer.place()) != self.whole.gpu {
+            return Err(InputError::new_err("the new memory is not on the region's device"));
+        }
+        if self.part()?.0.len() != start {
+            return Err(InputError::new_err("another thread has grown the region meanwhile"));
+        }
+        let (mut uses, range) = (self.uses()?, 0..longer.len());
+        uses.region = Some(longer);
+        uses.holders.push(holder);
+        uses.releases.push(release);
+        uses.segments.extend(segments);
+        Ok(Self { whole: self.whole.clone(), range })
     }
 
     /// Revokes every grant that was ever made of the whole region, cancels its operations, and

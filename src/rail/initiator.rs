@@ -14,7 +14,6 @@ use super::staging::{GATHERS_PER_PASS, Gather};
 use crate::error::Fault;
 use crate::memory::batch::Batch;
 use crate::memory::id::Id;
-use crate::memory::keys::Keyed;
 use crate::memory::segments::Position;
 use crate::memory::span::Span;
 use crate::memory::{Place, Rights};
@@ -252,23 +251,21 @@ impl Initiator {
         let (Some((near, far)), Some(nic)) = (lane.nics, lane.link.one_sided()) else {
             return Err(Fault::LinkDown);
         };
-        let (lkeys, rkeys) = (&route.local.lkeys, route.remote.given_rkeys(&lane.peer));
-        let local = route.local_start();
-        let Some(remote) = rkeys.view(far).map(|view| view.skip(route.remote_offset)) else {
+        let local = route.local.on_nic(near, route.local_offset);
+        let remote = route.remote.given_rkeys(&lane.peer).on_nic(far);
+        let Some(remote) = remote.map(|remote| remote.skip(route.remote_offset)) else {
             // Keys go with their NIC. What is posted already holds its memory until the link fails.
             return if posted == 0 { Err(Fault::Denied) } else { Ok(None) };
         };
         let is_read = route.direction == Direction::Read;
-        let views = if is_read { [remote, local] } else { [local, remote] };
+        let views = if is_read { [remote.view, local.view] } else { [local.view, remote.view] };
         loop {
             let run = entry.at.run(batch, views);
             let [ours, theirs] = [is_read, !is_read].map(|side| run.within[usize::from(side)]);
-            let from = Keyed { address: ours.base, key: lkeys.get(near, ours.segment) };
-            let to = Keyed { address: theirs.base, key: rkeys.get(far, theirs.segment) };
+            let (from, to) = (local.keyed(ours), remote.keyed(theirs));
             // SAFETY: See the top of this module. A posted stripe is never detached.
-            let count = unsafe {
-                nic.post(route.direction, run.batch, from, to, local.place == Place::Host)
-            };
+            let count =
+                unsafe { nic.post(route.direction, run.batch, from, to, local.is_host_pointer()) };
             entry.at.pass(batch, &run, count);
             (*work, posted) = (*work + count, posted + count);
             entry.state = State::Unsent(posted);

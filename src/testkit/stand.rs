@@ -152,6 +152,7 @@ impl Stand {
             start: Spot { address: ranges[0].0, place },
             site: crate::topology::ANYWHERE,
             segments: Segments::new(&ranges).filter(|_| ranges.len() > 1),
+            mrs: None,
             len: edges[edges.len() - 1] - edges[0],
             writable: true,
             exportable: nics != 0,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::caps::NicCaps;
 use super::port::{NicEvent, NicPort, Registration};
-use super::{Link, Source};
+use super::{Keyed, Link, Source};
 use crate::error::{Error, ErrorKind, Result};
 
 /// One port of an open device. Any cold thread may use it.
@@ -37,6 +37,21 @@ pub(crate) trait Nic: Send + Sync {
         writable: bool,
         remote: bool,
     ) -> Result<Registration>;
+
+    /// One key for these ranges of MRs, each with its length, laid end to end, if this NIC has such
+    /// keys. Its addresses are no pointers, and no other key ever has them.
+    ///
+    /// # Safety
+    ///
+    /// The MRs were made here with these rights, and outlive it.
+    unsafe fn indirect_key(
+        self: Arc<Self>,
+        _parts: &[(Keyed, u64)],
+        _writable: bool,
+        _remote: bool,
+    ) -> Option<Registration> {
+        None
+    }
 
     /// Takes and acknowledges all events, and fails the links that they name.
     fn events(&self) -> Vec<NicEvent>;

@@ -63,6 +63,10 @@ impl NicPort {
         &self.name
     }
 
+    pub fn max_registration_bytes(&self) -> u64 {
+        self.limits.max_registration_bytes
+    }
+
     pub(super) fn note_replaced(&self) {
         self.is_replaced.store(true, Ordering::Relaxed);
     }
@@ -166,6 +170,10 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
+    pub(super) fn new(address: u64, key: Box<dyn MemoryKey>) -> Self {
+        Self { address, key: Some(key) }
+    }
+
     /// For our own requests.
     pub fn local(&self) -> Keyed {
         Keyed { address: self.address, key: self.key.as_ref().map_or(0, |key| key.local()) }

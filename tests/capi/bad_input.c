@@ -47,6 +47,7 @@ static void all_refuse(void *h, spinlane_status status, const char *words) {
     NO(region_allocate(h, 1, SPINLANE_HOST, &region));
     NO(region_register(h, text, 1, 0, NULL, NULL, &region));
     NO(region_register_segments(h, NULL, 0, 0, NULL, NULL, &region));
+    NO(region_grow(h, h, NULL, 0, NULL, NULL, &region));
     NO(region_describe(h, &memory));
     NO(region_nic_refusal(h, text, sizeof text, &len));
     NO(region_read(h, 0, text, 1));

@@ -47,6 +47,11 @@ static void segments(void) {
     ASSERT(!strcmp(second, "hel") && !strcmp(first, "lo"));
     FAILS(run(&a, OP(.kind = SPINLANE_OP_SEND, .peer = a.peer, .region = region, .len = 5)),
           SPINLANE_ERR_SPANS_SEGMENTS, "one segment");
+    spinlane_region *longer;
+    OK(spinlane_region_grow(a.engine, region, &(spinlane_segment){second + 4, 3}, 1, NULL, NULL, &longer));
+    OK(spinlane_region_write(longer, 4, "p!!", 3));
+    ASSERT(!strcmp(first, "lp") && !strcmp(second + 4, "!!"));
+    OK(spinlane_close(longer));
     OK(spinlane_close(region));
 }
 

@@ -14,6 +14,7 @@ suite! {
         a_cache_is_a_tensor_for_each_layer,
         thousands_of_tiny_segments_are_one_transfer,
         a_message_lies_in_one_segment,
+        a_region_grows_under_its_grants_and_closes_as_one,
         local_copies_and_reductions_cross_segments,
     ],
     on_engine_memory: [
@@ -190,6 +191,41 @@ fn a_message_lies_in_one_segment(side: &mut Side) {
     }
     let sent = pattern(side.their_seed(1), 3100);
     into.assert_holds(&[&[GUARD; 100], &sent[100..], &[GUARD; 50]].concat());
+}
+
+fn a_region_grows_under_its_grants_and_closes_as_one(side: &mut Side) {
+    let (first, more) = (Scattered::new(side, &[9000, 5000]), Scattered::new(side, &[7000, 3000]));
+    let (segments, owner) = (Vec::from_iter(more.region.segments()), more.allocations.clone());
+    // SAFETY: The allocations are the owner.
+    let old = unsafe {
+        let segments = Vec::from_iter(first.region.segments());
+        side.engine.register_segments(&segments, first.allocations.clone()).unwrap()
+    };
+    let _early = side.lend(&old, Rights::WRITE);
+    let early = side.borrow();
+    // SAFETY: As above.
+    let grown = unsafe { side.engine.grow(&old, &segments, owner) }.unwrap();
+    assert_eq!((old.len(), grown.len()), (14_000, 24_000));
+    drop(old);
+    let _late = side.lend(&grown, Rights::READ | Rights::WRITE);
+    let late = side.borrow();
+
+    let (from, back) = (side.filled(24_000, side.seed(1)), side.region(24_000));
+    side.port.run(Write::new(from.slice(..10_000), &early));
+    side.port.run(Write::new(from.slice(10_000..), &late).at(10_000));
+    side.port.run(Read::new(&late, &back));
+    assert_same(&contents(&back), &contents(&from));
+    side.barrier();
+    side.until("it is closed", |_| grown.close(PATIENCE / 40_000).is_ok());
+    side.barrier();
+    for remote in [&early, &late] {
+        let refused = side.port.attempt(Write::new(from.slice(10_000..), remote));
+        assert_eq!(refused.result, Err(Fault::Revoked));
+    }
+    side.barrier();
+    let sent = pattern(side.their_seed(1), 24_000);
+    first.assert_holds(&sent[..14_000]);
+    more.assert_holds(&sent[14_000..]);
 }
 
 fn local_copies_and_reductions_cross_segments(side: &mut Side) {

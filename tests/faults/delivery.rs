@@ -1,7 +1,7 @@
 //! Bytes that a NIC places late, or hands over inside a completion.
 
 mod on_verbs {
-    mod emulated {
+    mod emulated_on_mlx5 {
         use spinlane::{Drive, Message, Receive, Rights, Transport, Write};
 
         use crate::harm::{Harm, counted};

@@ -32,6 +32,7 @@ mod fallback;
 mod gauges;
 mod harm;
 mod host;
+mod keys;
 mod leaks;
 mod links;
 mod load;

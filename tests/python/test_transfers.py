@@ -30,6 +30,27 @@ def test_pages_of_several_layers_land_where_the_plan_says(pair):
     assert (pair.to_a.receive_bytes(PATIENCE_S), pair.b.signal(5)) == (b"here", 1)
 
 
+def test_a_region_grows_under_its_grants_and_closes_as_one(pair):
+    first, more, source = bytearray(100), [bytearray(30), bytearray(20)], noise(150)
+    early, region = share(pair, first), pair.a.register(source)
+    grown = early.region.grow(more)
+    assert (early.region.nbytes, grown.nbytes, grown.offsets) == (100, 150, [0, 100, 130])
+    grant = pair.to_a.grant(grown, "w")
+    late = pair.to_b.remote(grant.descriptor)
+    early.remote.write(region[:90]).wait()
+    late.write(region[90:], at=90).wait()
+    assert first + more[0] + more[1] == source.tobytes()
+    with pytest.raises(spinlane.InputError, match="immutable"):
+        grown.grow(b"fixed")
+    with pytest.raises(BufferError):
+        more[1].clear()
+    early.region.close()
+    first.clear()
+    more[1].clear()
+    with pytest.raises(spinlane.ClosedError):
+        grown.grow(bytearray(1))
+
+
 def test_ranges_slices_and_offsets_are_read(pair):
     source, target = noise(1000), np.zeros(100, np.uint8)
     shared, region = share(pair, source, "r"), pair.a.register(target)

@@ -4,25 +4,29 @@
 
 use super::*;
 
-const BYTES: u64 = 2 << 20;
+pub(super) const BYTES: u64 = 2 << 20;
 
 /// Engines with two rails, `a0` to `b0` and `a1` to `b1`. The tight NICs refuse [`BYTES`].
-struct Two {
-    peers: [Peer; 2],
-    engines: [Engine; 2],
-    fabric: Fabric,
+pub(super) struct Two {
+    pub peers: [Peer; 2],
+    pub engines: [Engine; 2],
+    pub fabric: Fabric,
 }
 
 impl Two {
-    fn new(tight: &[&str]) -> Self {
+    pub fn new(tight: &[&str]) -> Self {
         Self::with(tight, LONG)
     }
 
     fn with(tight: &[&str], grace: Duration) -> Self {
+        Self::limited(|spec| spec.locked_limit_bytes = Some(BYTES - 1), tight, grace)
+    }
+
+    pub fn limited(limit: fn(&mut FakeSpec), tight: &[&str], grace: Duration) -> Self {
         let spec = |name: &'static str| {
             let mut spec = FakeSpec { network: name.as_bytes()[1], ..FakeSpec::default() };
             if tight.contains(&name) {
-                spec.limits.max_registration_bytes = BYTES - 1;
+                limit(&mut spec);
             }
             (name, spec)
         };
@@ -39,7 +43,7 @@ impl Two {
     }
 
     /// A region at each end, the grant of the second, and its import.
-    fn ends(&self, make: impl Fn(&Engine) -> Region) -> Ends {
+    pub fn ends(&self, make: impl Fn(&Engine) -> Region) -> Ends {
         let regions = self.engines.each_ref().map(make);
         let grant = self.peers[1].grant(&regions[1], Rights::READ | Rights::WRITE).unwrap();
         let text = grant.descriptor().to_string();
@@ -49,13 +53,13 @@ impl Two {
     }
 
     /// What each of the first engine's NICs has moved.
-    fn bytes(&self) -> [u64; 2] {
+    pub fn bytes(&self) -> [u64; 2] {
         [0, 1].map(|nic| self.engines[0].control.workers.nics[nic].bytes.get())
     }
 }
 
-struct Ends {
-    regions: [Region; 2],
+pub(super) struct Ends {
+    pub regions: [Region; 2],
     _grant: Grant,
     remote: Remote,
     port: Port,
@@ -63,7 +67,7 @@ struct Ends {
 
 impl Ends {
     /// Writes new bytes there and reads them back, and returns the two paths.
-    fn round_trip(&mut self) -> [Path; 2] {
+    pub fn round_trip(&mut self) -> [Path; 2] {
         let Self { regions: [near, far], remote, port, .. } = self;
         let (mut bytes, mut found) = (vec![0; near.len() as usize], vec![0; near.len() as usize]);
         fastrand::fill(&mut bytes);
@@ -79,7 +83,7 @@ impl Ends {
     }
 }
 
-fn whole(engine: &Engine) -> Region {
+pub(super) fn whole(engine: &Engine) -> Region {
     engine.allocate(BYTES, Place::Host).unwrap()
 }
 

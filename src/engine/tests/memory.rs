@@ -4,7 +4,7 @@
 
 use std::os::fd::AsFd;
 
-use super::super::register::{Role, directly};
+use super::super::mrs::{Role, directly};
 use super::*;
 
 /// A region, and whether its owner has been dropped.

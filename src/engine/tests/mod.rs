@@ -2,6 +2,7 @@
 
 mod addresses;
 mod grants;
+mod growth;
 mod handshake;
 mod inline;
 mod keys;

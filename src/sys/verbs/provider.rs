@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::mlx5::{NOT_MLX5, SendRing};
-use super::work::{Access, Completion, ReceiveRequest, SendRequest};
+use super::work::{Access, Completion, ReceiveRequest, Segment, SendRequest};
 use super::{NicInfo, PortInfo};
 use crate::error::Result;
 
@@ -42,6 +42,20 @@ pub(crate) trait Device: Send + Sync {
         source: Source<'_>,
         access: Access,
     ) -> io::Result<Box<dyn MemoryKey>>;
+
+    /// A key for these ranges of local keys, laid end to end from `address`.
+    ///
+    /// # Safety
+    ///
+    /// Those keys outlive it, and their memory may be accessed as `access` allows.
+    unsafe fn indirect_key(
+        self: Arc<Self>,
+        _address: u64,
+        _entries: &[Segment],
+        _access: Access,
+    ) -> io::Result<Box<dyn MemoryKey>> {
+        Err(io::Error::other(NOT_MLX5))
+    }
 
     fn queues(self: Arc<Self>, shape: &Shape) -> io::Result<Box<dyn Queues>>;
 

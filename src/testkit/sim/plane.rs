@@ -248,7 +248,7 @@ impl World {
                 let ranges: Vec<_> = memory.view(0).parts(memory.len).collect();
                 let (nics, keys) = memory.rkeys.all();
                 let (table, nics) = (state.keys.of(region), (nics, self.scenario.nics));
-                assert!(table.fill(Segments::new(&ranges).unwrap(), nics, &keys, 0));
+                assert!(table.fill(Segments::new(&ranges).unwrap(), nics, (&keys, &[]), 0));
                 self.plane.sides[side].tables.push(table);
                 self.count("table of keys");
                 state.attend();

@@ -17,6 +17,8 @@ pub(crate) struct VerbsNic {
     is_soft_roce: bool,
     pub(super) alarms: Arc<Alarms>,
     pub(super) has_passed_self_test: Mutex<bool>,
+    /// Once that has been checked.
+    pub(super) has_indirect_keys: Mutex<Option<bool>>,
 }
 
 impl Deref for VerbsNic {
@@ -33,8 +35,8 @@ impl VerbsNic {
         let info = device.info()?;
         let base = NicPort::open((device, &info), port, settings)?;
         let is_soft_roce = info.vendor_id == NicInfo::SOFT_ROCE_VENDOR_ID;
-        let (alarms, has_passed_self_test) = Default::default();
-        Ok(Arc::new(Self { base, is_soft_roce, alarms, has_passed_self_test }))
+        let (alarms, has_passed_self_test, has_indirect_keys) = Default::default();
+        Ok(Arc::new(Self { base, is_soft_roce, alarms, has_passed_self_test, has_indirect_keys }))
     }
 
     /// Asks the device whether the port carries traffic now.
@@ -54,12 +56,8 @@ impl VerbsNic {
         writable: bool,
         remote: bool,
     ) -> Result<Registration> {
-        let mut access = Access::empty();
-        access.set(Access::LOCAL_WRITE, writable);
-        access.set(Access::REMOTE_WRITE, writable && remote);
-        access.set(Access::REMOTE_READ, remote);
         // SAFETY: The caller vouches for the memory.
-        unsafe { self.register_for(source, access) }
+        unsafe { self.register_for(source, access(writable, remote)) }
     }
 
     /// What a completion that failed, and was not merely flushed, says of its link.
@@ -77,6 +75,14 @@ impl VerbsNic {
     pub fn events(&self) -> Vec<NicEvent> {
         self.take_events(|cookie, is_mute| self.alarms.raise(cookie, is_mute))
     }
+}
+
+pub(super) fn access(writable: bool, remote: bool) -> Access {
+    let mut access = Access::empty();
+    access.set(Access::LOCAL_WRITE, writable);
+    access.set(Access::REMOTE_WRITE, writable && remote);
+    access.set(Access::REMOTE_READ, remote);
+    access
 }
 
 #[cfg(any(test, feature = "testkit"))]

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::endpoint::Endpoint;
-use super::nic::VerbsNic;
+use super::indirect::indirect_key;
+use super::nic::{VerbsNic, access};
 use super::self_test::self_test;
 use crate::error::Result;
 use crate::transport::port::NicPort;
-use crate::transport::{self, Address, Link, Nic, NicCaps, NicEvent, Registration, Source};
+use crate::transport::{self, Address, Keyed, Link, Nic, NicCaps, NicEvent, Registration, Source};
 
 pub(crate) const CAPS: NicCaps = NicCaps { protocol: *b"RC  ", can_read: true, can_write: true };
 
@@ -38,6 +39,16 @@ impl Nic for VerbsNic {
     ) -> Result<Registration> {
         // SAFETY: The caller's promise is passed on.
         unsafe { Self::register(self, source, writable, remote) }
+    }
+
+    unsafe fn indirect_key(
+        self: Arc<Self>,
+        parts: &[(Keyed, u64)],
+        writable: bool,
+        remote: bool,
+    ) -> Option<Registration> {
+        // SAFETY: The caller's promise is passed on.
+        unsafe { indirect_key(&self, parts, access(writable, remote)) }
     }
 
     fn events(&self) -> Vec<NicEvent> {

@@ -14,12 +14,13 @@ use super::context::{Context, check, created};
 use super::direct::DirectQueues;
 use super::domain::Domain;
 use super::ffi;
+use super::indirect::IndirectKey;
 use super::mlx5dv::Mlx5;
 use super::queues::RealQueues;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::os::random;
 use crate::sys::verbs::provider::{Device, Event, MemoryKey, Queues, Shape, Source};
-use crate::sys::verbs::work::Access;
+use crate::sys::verbs::work::{Access, Segment};
 use crate::sys::verbs::{NicInfo, PortInfo};
 
 /// `IBV_QPF_GRH_REQUIRED`, a macro that the bindings lack.
@@ -115,6 +116,16 @@ impl Device for RealDevice {
             }
         })?;
         Ok(Box::new(RealKey { region, domain: self.0.clone() }))
+    }
+
+    unsafe fn indirect_key(
+        self: Arc<Self>,
+        address: u64,
+        entries: &[Segment],
+        access: Access,
+    ) -> io::Result<Box<dyn MemoryKey>> {
+        // SAFETY: The caller's promise is passed on.
+        Ok(Box::new(unsafe { IndirectKey::new(self.0.clone(), address, entries, access) }?))
     }
 
     fn queues(self: Arc<Self>, shape: &Shape) -> io::Result<Box<dyn Queues>> {

@@ -1,5 +1,5 @@
-//! libmlx5, loaded at run time, which tells where the rings of a QP and a CQ are. Any cold thread
-//! may call it.
+//! libmlx5, loaded at run time, which tells where the rings of a QP and a CQ are, and passes commands
+//! on to the firmware. Any cold thread may call it.
 
 use std::error::Error as _;
 use std::ffi::{c_int, c_void};
@@ -36,12 +36,26 @@ pub(super) struct QpLayout {
 
 const _: () = assert!(size_of::<QpLayout>() == 64 && size_of::<CqLayout>() == 48);
 
-/// The start of `mlx5dv_obj`: for a QP and for a CQ, the object and where to describe it.
-type Objects = [[*mut c_void; 2]; 2];
+/// `mlx5dv_obj`: for each kind, the object and where to describe it.
+type Objects = [[*mut c_void; 2]; 7];
+
+/// `mlx5dv_devx_obj_create`, which takes a command and room for its reply, and `_destroy`.
+#[derive(Clone, Copy)]
+pub(super) struct Devx {
+    pub create: unsafe extern "C" fn(
+        *mut ffi::ibv_context,
+        *const c_void,
+        usize,
+        *mut c_void,
+        usize,
+    ) -> *mut c_void,
+    pub destroy: unsafe extern "C" fn(*mut c_void) -> c_int,
+}
 
 struct Functions {
     is_supported: unsafe extern "C" fn(*mut ffi::ibv_device) -> bool,
     init_obj: unsafe extern "C" fn(*mut Objects, u64) -> c_int,
+    devx: Devx,
     _library: Library,
 }
 
@@ -52,7 +66,9 @@ static LOADED: LazyLock<Result<Functions, String>> = LazyLock::new(|| {
         let library = Library::new("libmlx5.so.1")?;
         let is_supported = *library.get("mlx5dv_is_supported")?;
         let init_obj = *library.get("mlx5dv_init_obj")?;
-        Ok(Functions { is_supported, init_obj, _library: library })
+        let create = *library.get("mlx5dv_devx_obj_create")?;
+        let devx = Devx { create, destroy: *library.get("mlx5dv_devx_obj_destroy")? };
+        Ok(Functions { is_supported, init_obj, devx, _library: library })
     };
     load().map_err(|error: libloading::Error| error.source().unwrap_or(&error).to_string())
 });
@@ -91,11 +107,31 @@ impl Mlx5 {
         unsafe { self.describe(1, cq.cast()) }
     }
 
+    /// The number by which the firmware knows a PD.
+    ///
+    /// # Safety
+    ///
+    /// The PD is alive, and of that context.
+    pub unsafe fn domain_number(self, domain: *mut ffi::ibv_pd) -> io::Result<u32> {
+        /// `mlx5dv_pd`.
+        #[repr(C)]
+        struct Layout {
+            number: u32,
+            extensions: u64,
+        }
+        // SAFETY: The caller's promise.
+        unsafe { self.describe(6, domain.cast()) }.map(|layout: Layout| layout.number)
+    }
+
+    pub fn devx(self) -> Devx {
+        self.0.devx
+    }
+
     /// # Safety
     ///
     /// The object is of this kind, and `T` is its layout.
     unsafe fn describe<T>(self, kind: usize, object: *mut c_void) -> io::Result<T> {
-        // SAFETY: Both layouts are pointers and integers, and zero asks for no extension.
+        // SAFETY: The layouts are pointers and integers, and zero asks for no extension.
         unsafe {
             let (mut layout, mut objects): (T, Objects) = mem::zeroed();
             objects[kind] = [object, (&raw mut layout).cast()];

@@ -6,6 +6,7 @@ mod direct;
 #[cfg(all(test, not(spinlane_loom)))]
 mod direct_tests;
 mod domain;
+mod indirect;
 mod layout;
 #[cfg(feature = "verbs-dlopen")]
 mod loaded;
