@@ -36,6 +36,7 @@ mod keys;
 mod leaks;
 mod links;
 mod load;
+mod machines;
 mod measure;
 mod peers;
 mod revocation;
