@@ -7,7 +7,7 @@ use super::address::{self, Address};
 use super::choices::{Drive, Idle, Transport};
 use super::filter::Filter;
 use super::nic::Nic;
-use super::settings::{Partition, Settings};
+use super::settings::{MAX_READ_QPS, Partition, Settings};
 use super::text::{self, CoreList, Parsed, show_duration, show_size};
 
 pub(super) struct Key {
@@ -152,6 +152,12 @@ pub(super) static KEYS: &[Key] = &[
     count!("verbs.send_depth", verbs.send_depth, 4..=32_768),
     count!("verbs.receive_depth", verbs.receive_depth, 4..=4096),
     count!("verbs.read_depth", verbs.read_depth, 1..=255),
+    field!(
+        "verbs.read_qps",
+        verbs.read_qps,
+        |text| or_auto(text, |text| count(text, 1..=MAX_READ_QPS as u64)),
+        show_or_auto
+    ),
     size!("verbs.bulk_slot_bytes", verbs.bulk_slot_bytes, 4 << 10..=256 << 10),
     count!("verbs.bulk_slots", verbs.bulk_slots, 2..=1024),
     count!("verbs.retry_count", verbs.retry_count, 0..=7),

@@ -31,7 +31,7 @@ pub use merge::{Configuration, Setting};
 pub(crate) use nic::{Nic, Selector};
 #[cfg(any(test, feature = "testkit"))]
 pub(crate) use settings::GpuSettings;
-pub(crate) use settings::{Partition, Settings, VerbsSettings};
+pub(crate) use settings::{MAX_READ_QPS, Partition, Settings, VerbsSettings};
 pub(crate) use text::{CoreList, nearest, write_table};
 /// For the `spinlane` command. Not part of the API.
 #[doc(hidden)]

@@ -118,6 +118,9 @@ impl Default for GpuSettings {
     }
 }
 
+/// The most queue pairs that a link has for reads.
+pub(crate) const MAX_READ_QPS: usize = 16;
+
 /// The settings of the verbs transport.
 #[derive(Clone, Debug)]
 pub(crate) struct VerbsSettings {
@@ -139,8 +142,10 @@ pub(crate) struct VerbsSettings {
     pub send_depth: u32,
     /// Pre-posted receives of a link's message lane.
     pub receive_depth: u32,
-    /// Caps the negotiated number of reads in flight.
+    /// Caps the negotiated number of reads in flight on one queue pair.
     pub read_depth: u8,
+    /// A link's queue pairs for reads; without a number, enough to fill the port's line.
+    pub read_qps: Option<usize>,
     /// The size of one slot of a link's bulk lane.
     pub bulk_slot_bytes: usize,
     /// Slots of a link's bulk lane, in each direction.
@@ -174,7 +179,9 @@ impl Default for VerbsSettings {
             send_depth: 512,
             receive_depth: 32,
             read_depth: 16,
-            bulk_slot_bytes: 64 << 10,
+            read_qps: None,
+            // With their queues, eight links of 400 Gb/s then lock less than 8 MiB.
+            bulk_slot_bytes: 56 << 10,
             bulk_slots: 4,
             retry_count: 6,
             ack_timeout: 16,

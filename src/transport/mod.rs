@@ -209,8 +209,8 @@ pub(crate) trait OneSided {
         local_is_host: bool,
     ) -> usize;
 
-    /// Gives an id to the pieces that were posted since the last call. At most
-    /// [`MAX_UNANSWERED`](crate::wire::bulk::MAX_UNANSWERED) ids are outstanding.
+    /// Gives an id to the pieces that were posted since the last call, which all go one way. At
+    /// most [`MAX_UNANSWERED`](crate::wire::bulk::MAX_UNANSWERED) ids are outstanding.
     fn name_posted(&mut self, id: u64);
 
     /// Takes an id whose pieces have all succeeded. Ids come in any order, and one that fails never.

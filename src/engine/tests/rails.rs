@@ -81,7 +81,7 @@ fn groups_decide_the_pairs() {
     let server = fabric.start(verbs(listening()), &["b0/right"]);
     join(&client, &server);
     await_link(&client, "a1", true);
-    assert_eq!(fabric.fake.live().queue_pairs, 4);
+    assert_eq!(fabric.fake.live().queue_pairs, 2 * (2 + 8), "one link, with its QPs for reads");
     let other = fabric.start(verbs(listening()), &["b0/middle"]);
     assert_error(client.connect(address(&other), LONG), ErrorKind::Connect, &["same group"]);
 }

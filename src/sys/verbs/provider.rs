@@ -129,13 +129,13 @@ pub(crate) enum Event {
 }
 
 /// What [`Queues`] are made with.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Shape {
     /// Names them in an [`Event`].
     pub cookie: usize,
     pub port: u8,
     pub partition_index: u16,
-    pub pairs: [PairShape; 2],
+    pub pairs: Vec<PairShape>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -185,7 +185,7 @@ pub(crate) struct Refused {
     pub errno: i32,
 }
 
-/// Two reliable connected queue pairs, numbered 0 and 1, with one completion queue and its channel.
+/// Reliable connected queue pairs, numbered from 0, with one completion queue and its channel.
 ///
 /// One thread at a time owns them. They start ready to take receives, and after the drop no
 /// device touches memory through them.

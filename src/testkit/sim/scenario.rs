@@ -83,6 +83,7 @@ impl Scenario {
             send_depth: pick(random, &[8, 16, 64]),
             receive_depth: pick(random, &[1, 2, 4, 8]),
             read_depth: pick(random, &[1, 4]),
+            read_qps: Some(pick(random, &[1, 2, 3, 3, 8])),
             bulk_slot_bytes: if is_large { 32 << 10 } else { pick(random, &[2048, 4096]) },
             bulk_slots: pick(random, &[1, 2, 4]),
             ack_timeout: random.u8(4..=8),

@@ -7,11 +7,10 @@ use super::{Figures, Load};
 use crate::config::VerbsSettings;
 use crate::sys::verbs::fake::FakeSpec;
 use crate::sys::verbs::fake::lines::Timing;
-use crate::transport::Direction::Write;
+use crate::transport::Direction::{Read, Write};
 
 fn nic(line_gbps: f64, round_trip_us: u64) -> FakeSpec {
-    let messages_per_second = Timing::default().messages_per_second * (line_gbps / 400.0).max(1.0);
-    let timing = Timing { line_gbps, messages_per_second, round_trip_ns: 1000 * round_trip_us };
+    let timing = Timing { line_gbps, round_trip_ns: 1000 * round_trip_us, ..Timing::default() };
     FakeSpec { timing, ..FakeSpec::default() }
 }
 
@@ -31,10 +30,12 @@ fn run(nics: &[FakeSpec], load: Load) -> (f64, Figures) {
 }
 
 #[test]
-fn scattered_writes_fill_the_line() {
-    for round_trip_us in [5, 10] {
-        let (share, _) = run(&[nic(400.0, round_trip_us)], request(Load::pages(Write, 4096, 1)));
-        assert!((0.9..0.98).contains(&share));
+fn scattered_pages_fill_the_line() {
+    for (gbps, round_trip_us) in [(100.0, 10), (400.0, 5), (400.0, 10)] {
+        for direction in [Write, Read] {
+            let load = request(Load::pages(direction, 4096, 1));
+            assert!((0.9..0.98).contains(&run(&[nic(gbps, round_trip_us)], load).0));
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::net::Ipv6Addr;
 use serde::{Deserialize, Serialize};
 
 use super::MAX_SLOTS;
+use crate::config::MAX_READ_QPS;
 use crate::sys::verbs::GidKind;
 use crate::transport::MIN_SLOT_BYTES;
 
@@ -26,6 +27,9 @@ pub(crate) struct EndpointAddress {
     /// How many of the peer's reads this end serves at once.
     pub(super) reads_in: u8,
     pub(super) lanes: [QpAddress; 2],
+    /// The first `read_pairs` are for reads. A link has as many as the end with fewer.
+    pub(super) reads: [PairAddress; MAX_READ_QPS],
+    pub(super) read_pairs: u8,
     /// The address and rkey of one packet's worth of memory, for probes.
     pub(super) scratch: (u64, u32),
 }
@@ -41,21 +45,29 @@ enum GidKindOnWire {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct QpAddress {
-    pub pair_number: u32,
-    pub first_packet: u32,
+    pub pair: PairAddress,
     /// The receives that are posted, and so the peer's first credits.
     pub slots: u32,
     pub slot_bytes: u32,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct PairAddress {
+    pub number: u32,
+    pub first_packet: u32,
+}
+
 impl EndpointAddress {
+    /// Its queue pairs, in the order of their numbers in a link.
+    pub(super) fn pairs(&self) -> impl Iterator<Item = PairAddress> {
+        let lanes = self.lanes.iter().map(|lane| lane.pair);
+        lanes.chain(self.reads.into_iter().take(self.read_pairs.into()))
+    }
+
     /// Whether every value is one that an endpoint could have written.
     pub(super) fn is_well_formed(&self) -> bool {
         let is_sound = |lane: &QpAddress| {
-            // Numbers 0 and 1 are the fabric's management pairs, and the last one is multicast.
-            (2..0xff_ffff).contains(&lane.pair_number)
-                && lane.first_packet < 1 << 24
-                && (1..=MAX_SLOTS).contains(&lane.slots)
+            (1..=MAX_SLOTS).contains(&lane.slots)
                 && (MIN_SLOT_BYTES as u32..=self.max_message_bytes).contains(&lane.slot_bytes)
                 && lane.slot_bytes.is_multiple_of(8)
         };
@@ -65,6 +77,9 @@ impl EndpointAddress {
         };
         let ip = self.gid.to_canonical();
         self.lanes.iter().all(is_sound)
+            && (1..=MAX_READ_QPS).contains(&self.read_pairs.into())
+            // Numbers 0 and 1 are the fabric's management pairs, and the last one is multicast.
+            && self.pairs().all(|it| (2..0xff_ffff).contains(&it.number) && it.first_packet < 1 << 24)
             && is_addressable
             && !(ip.is_unspecified() || ip.is_multicast())
             && [256, 512, 1024, 2048, 4096].contains(&self.mtu_bytes)

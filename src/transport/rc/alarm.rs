@@ -20,8 +20,8 @@ impl Alarm {
         Self { cookie, nic: nic.clone(), state }
     }
 
-    pub fn set_stopper(&self, pairs: Arc<dyn Stopper>) {
-        self.state.stop.get_or_init(|| Stop::new(pairs));
+    pub fn set_stopper(&self, pairs: Arc<dyn Stopper>, count: usize) {
+        self.state.stop.get_or_init(|| Stop::new(pairs, count));
     }
 
     /// Relaxed, here and below: see [`State`].

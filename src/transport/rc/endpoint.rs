@@ -1,14 +1,17 @@
-//! Setting a link up: sizing its queues, describing it and connecting it. A cold thread owns it.
+//! Setting a link up: making its queues, describing it and connecting it. A cold thread owns it.
 
 use std::sync::Arc;
 
-use super::address::{FULL_MEMBER, QpAddress};
+use super::address::{FULL_MEMBER, PairAddress, QpAddress};
 use super::alarm::Alarm;
 use super::inbox::Inbox;
 use super::link::{Hardware, VerbsLink};
 use super::outbox::Outbox;
-use super::send_queue::{RESERVED_REQUESTS, SendQueue};
-use super::{EndpointAddress, LANES, MAX_SLOTS, NOTE_RECEIVES, Slots, VerbsNic};
+use super::reads::Reads;
+use super::send_queue::SendQueue;
+use super::sizes::{LaneSizes, ReadSizes, read_depth};
+use super::{EndpointAddress, FIRST_READ_PAIR, LANES, Slots, VerbsNic};
+use crate::config::MAX_READ_QPS;
 use crate::config::Partition;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::span::Span;
@@ -16,10 +19,7 @@ use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::provider::{GlobalRoute, PairShape, Path, Shape};
 use crate::sys::verbs::work::Access;
 use crate::sys::verbs::{GidInfo, GidKind, PortInfo};
-use crate::transport::{Keyed, MIN_SLOT_BYTES, Source, slot_bytes};
-
-/// Short messages go inline and hold no slot, so few are needed to send from.
-const MESSAGE_SEND_SLOTS: u32 = 16;
+use crate::transport::{Keyed, Source};
 
 /// The largest MTU of any port.
 const SCRATCH_BYTES: usize = 4096;
@@ -27,64 +27,13 @@ const SCRATCH_BYTES: usize = 4096;
 /// By lane. On mlx5 these fill requests of 448 and 256 bytes; more would lock more memory.
 const INLINE_BYTES: [u32; 2] = [252, 60];
 
-/// The sizes of one lane, within the settings and the device's limits.
-#[derive(Clone, Copy)]
-struct LaneSizes {
-    slot_bytes: u32,
-    /// The receives that the peer gets credits for.
-    slots: u32,
-    spare_receives: u32,
-    send_slots: u32,
-    send_depth: u32,
-}
-
-impl LaneSizes {
-    /// `None` if the device is too small for any link.
-    fn plan(nic: &VerbsNic, port: &PortInfo) -> Option<[Self; 2]> {
-        let settings = &nic.settings;
-        // The four queues share one completion queue.
-        let depth = nic.limits.max_queue_depth.min(nic.limits.max_completion_depth / 4);
-        if depth < 8 || port.max_message_bytes < MIN_SLOT_BYTES as u32 {
-            return None;
-        }
-        let [message_bytes, bulk_bytes] = slot_bytes(settings.bulk_slot_bytes)
-            .map(|wanted| (wanted as u32).min(port.max_message_bytes & !63));
-        // Each receive queue keeps one place for its marker.
-        let slots = settings.receive_depth.clamp(1, (depth - NOTE_RECEIVES - 1).min(MAX_SLOTS));
-        let message = Self {
-            slot_bytes: message_bytes,
-            slots,
-            spare_receives: NOTE_RECEIVES,
-            send_slots: slots.min(MESSAGE_SEND_SLOTS),
-            send_depth: (2 * slots).clamp(8, depth),
-        };
-        let slots = settings.bulk_slots.clamp(1, (depth / 2 - RESERVED_REQUESTS).min(MAX_SLOTS));
-        let bulk = Self {
-            slot_bytes: bulk_bytes,
-            slots,
-            spare_receives: 0,
-            send_slots: slots,
-            // Slots take their room out of the depth, since providers round it up to a power of 2.
-            send_depth: settings.send_depth.clamp(2 * (slots + RESERVED_REQUESTS), depth),
-        };
-        Some([message, bulk])
-    }
-
-    fn receives(&self) -> u32 {
-        self.slots + self.spare_receives
-    }
-
-    fn bytes(&self) -> usize {
-        (self.receives() + self.send_slots) as usize * self.slot_bytes as usize
-    }
-}
-
 /// Our end of a link that is not connected yet. Its receives are posted.
 pub(crate) struct Endpoint {
     hardware: Hardware,
     address: EndpointAddress,
     gid_index: u8,
     sizes: [LaneSizes; 2],
+    reads: ReadSizes,
     inboxes: [Inbox; 2],
     send_slots: [Slots; 2],
 }
@@ -100,6 +49,7 @@ impl Endpoint {
             Error::new(ErrorKind::Unsupported, action, "its queues or messages are too short")
         })?;
 
+        let reads = ReadSizes::plan(nic, &port);
         let slots_bytes: usize = sizes.iter().map(LaneSizes::bytes).sum();
         let memory = Mapping::anonymous(SCRATCH_BYTES + slots_bytes)?;
         let register = |span: Span, remote| {
@@ -110,19 +60,23 @@ impl Endpoint {
         let registration = register(memory.span().skip(SCRATCH_BYTES), false)?;
         let scratch = register(memory.span().first(SCRATCH_BYTES), true)?;
         let alarm = Alarm::new(nic);
-        let pairs = LANES.map(|lane| PairShape {
+        // Probes need both on every pair.
+        let access = Access::REMOTE_WRITE | Access::REMOTE_READ;
+        let mut pairs = Vec::from(LANES.map(|lane| PairShape {
             send_depth: sizes[lane as usize].send_depth,
             receive_depth: sizes[lane as usize].receives() + 1,
             inline_bytes: INLINE_BYTES[lane as usize],
-            // Probes need both on the message lane too.
-            access: Access::REMOTE_WRITE | Access::REMOTE_READ,
-        });
+            access,
+        }));
+        let send_depth = reads.send_depth;
+        let for_reads = PairShape { send_depth, receive_depth: 1, inline_bytes: 0, access };
+        pairs.resize(FIRST_READ_PAIR + reads.pairs, for_reads);
         let shape = Shape { cookie: alarm.cookie, port: nic.port, partition_index, pairs };
         let device = nic.device.clone();
         let queues =
             if nic.settings.direct { device.direct_queues(&shape) } else { device.queues(&shape) };
         let queues = queues.map_err(|cause| nic.explain(action, cause))?;
-        alarm.set_stopper(queues.stopper());
+        alarm.set_stopper(queues.stopper(), shape.pairs.len());
 
         let mut free = registration.local();
         let mut hardware =
@@ -143,10 +97,17 @@ impl Endpoint {
             })?;
         }
 
+        let pair_address = |pair: usize| -> Result<_> {
+            let number = hardware.queues.number(pair);
+            Ok(PairAddress { number, first_packet: nic.device.first_packet()? })
+        };
+        let mut read_addresses = [PairAddress::default(); MAX_READ_QPS];
+        for (pair, address) in (FIRST_READ_PAIR..shape.pairs.len()).zip(&mut read_addresses) {
+            *address = pair_address(pair)?;
+        }
         let qp_address = |pair: usize| -> Result<_> {
             Ok(QpAddress {
-                pair_number: hardware.queues.number(pair),
-                first_packet: nic.device.first_packet()?,
+                pair: pair_address(pair)?,
                 slots: sizes[pair].slots,
                 slot_bytes: sizes[pair].slot_bytes,
             })
@@ -164,9 +125,11 @@ impl Endpoint {
             max_message_bytes: port.max_message_bytes,
             reads_in: read_depth(nic, nic.limits.max_reads_in),
             lanes: [qp_address(0)?, qp_address(1)?],
+            reads: read_addresses,
+            read_pairs: reads.pairs as u8,
             scratch: (hardware.scratch.remote().address, hardware.scratch.remote().key),
         };
-        Ok(Self { hardware, address, gid_index: gid.index, sizes, inboxes, send_slots })
+        Ok(Self { hardware, address, gid_index: gid.index, sizes, reads, inboxes, send_slots })
     }
 
     /// What the peer needs to connect to this end.
@@ -188,10 +151,10 @@ impl Endpoint {
             return Err(Error::new(ErrorKind::Config, action, cause).remedy(remedy));
         }
         let settings = &nic.settings;
-        for pair in 0..2 {
+        for (pair, (near, far)) in ours.pairs().zip(peer.pairs()).enumerate() {
             let path = Path {
                 port: nic.port,
-                peer_number: peer.lanes[pair].pair_number,
+                peer_number: far.number,
                 peer_lid: if ours.gid_kind == GidKind::InfiniBand { peer.lid } else { 0 },
                 global: (ours.is_global || peer.is_global).then_some(GlobalRoute {
                     gid_index: self.gid_index,
@@ -200,8 +163,8 @@ impl Endpoint {
                 }),
                 service_level: settings.service_level,
                 mtu_bytes: ours.mtu_bytes.min(peer.mtu_bytes),
-                first_packet: ours.lanes[pair].first_packet,
-                peer_first_packet: peer.lanes[pair].first_packet,
+                first_packet: near.first_packet,
+                peer_first_packet: far.first_packet,
                 reads_out: read_depth(&nic, nic.limits.max_reads_out).min(peer.reads_in),
                 reads_in: ours.reads_in,
                 ack_timeout: settings.ack_timeout,
@@ -217,8 +180,11 @@ impl Endpoint {
             let pair = lane as usize;
             let inline_bytes = self.hardware.queues.inline_bytes(pair);
             let LaneSizes { send_depth, send_slots, .. } = self.sizes[pair];
-            SendQueue::new(lane, send_depth, send_slots, inline_bytes)
+            SendQueue::new(pair, send_depth, send_slots, inline_bytes)
         });
+        let read_queue = |at| SendQueue::new(FIRST_READ_PAIR + at, self.reads.send_depth, 0, 0);
+        let read_pairs = usize::from(ours.read_pairs.min(peer.read_pairs));
+        let sends = (sends, Reads::new((0..read_pairs).map(read_queue).collect()));
         let outboxes = [0, 1].map(|pair| {
             let slot_bytes = ours.lanes[pair].slot_bytes.min(peer.lanes[pair].slot_bytes);
             Outbox::new(self.send_slots[pair], slot_bytes, peer.lanes[pair].slots)
@@ -228,10 +194,6 @@ impl Endpoint {
         let packet = (scratch, ours.mtu_bytes.min(peer.mtu_bytes).min(max_piece_bytes));
         Ok(VerbsLink::new(self.hardware, sends, outboxes, self.inboxes, max_piece_bytes, packet))
     }
-}
-
-fn read_depth(nic: &VerbsNic, limit: u32) -> u8 {
-    u32::from(nic.settings.read_depth).min(limit).max(1) as u8
 }
 
 fn pick_gid<'a>(nic: &VerbsNic, port: &'a PortInfo, action: &str) -> Result<&'a GidInfo> {

@@ -38,7 +38,7 @@ impl Inbox {
     pub fn new(lane: Lane, slots: Slots, credits: u32) -> Self {
         let entry = |slot| Entry {
             request: ReceiveRequest {
-                id: RequestId::receive(lane, slot),
+                id: RequestId::receive(lane as usize, slot),
                 segment_count: 1,
                 ..ReceiveRequest::EMPTY
             },
@@ -109,14 +109,5 @@ impl Inbox {
             self.owed += std::mem::take(&mut self.released);
         }
         Ok(())
-    }
-
-    /// Posts the last receive of a pair that is about to stop. Nothing more arrives through the
-    /// pair once it has been flushed.
-    pub fn post_marker(&mut self, queues: &mut dyn Queues) -> Result<(), Refused> {
-        let id = RequestId::receive(self.lane, 0) | RequestId::MARKER;
-        let mut marker = ReceiveRequest { id, ..ReceiveRequest::EMPTY };
-        // SAFETY: The request stands alone and names no memory.
-        unsafe { queues.post_receive(self.lane as usize, &mut marker) }
     }
 }

@@ -1,17 +1,19 @@
 //! A connected link: completions, doorbells, credits and stopping. Its worker owns it.
 
 use std::mem;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
 
-use super::RequestId;
 use super::alarm::Alarm;
 use super::inbox::Inbox;
 use super::one_sided::Rdma;
 use super::outbox::Outbox;
+use super::reads::Reads;
 use super::send_queue::SendQueue;
 use super::stop::Wish;
+use super::{FIRST_READ_PAIR, RequestId};
 use crate::error::Fault;
 use crate::memory::batch::Batch;
 use crate::memory::span::Span;
@@ -44,7 +46,7 @@ pub(super) struct Hardware {
 enum Drain {
     NotShut,
     /// So many markers have yet to be flushed.
-    Markers(u8),
+    Markers(usize),
     /// Markers cannot tell, so the pairs must be reset.
     Blind,
 }
@@ -61,7 +63,8 @@ pub(crate) struct VerbsLink {
     /// Set once the peer has broken the protocol.
     is_deaf: bool,
     drain: Drain,
-    pub(super) rdma: Rdma,
+    rdma: Rdma,
+    reads: Reads,
     /// The peer's scratch memory, and the most bytes that one packet holds.
     full_packet: (Keyed, u32),
     completions: Box<[Completion; POLL_BATCH]>,
@@ -71,7 +74,7 @@ pub(crate) struct VerbsLink {
 impl VerbsLink {
     pub(super) fn new(
         hardware: Hardware,
-        sends: [SendQueue; 2],
+        (sends, reads): ([SendQueue; 2], Reads),
         outboxes: [Outbox; 2],
         inboxes: [Inbox; 2],
         max_piece_bytes: u32,
@@ -80,6 +83,7 @@ impl VerbsLink {
         Self {
             rdma: Rdma::new(max_piece_bytes, outboxes[BULK].slot_count()),
             sends,
+            reads,
             outboxes,
             inboxes,
             fault: None,
@@ -92,11 +96,33 @@ impl VerbsLink {
         }
     }
 
+    fn pairs(&self) -> Range<usize> {
+        0..FIRST_READ_PAIR + self.reads.queues.len()
+    }
+
+    #[inline(always)]
+    fn queue(&mut self, pair: usize) -> &mut SendQueue {
+        self.queue_and_nic(pair).0
+    }
+
+    #[inline(always)]
+    fn queue_and_nic(&mut self, pair: usize) -> (&mut SendQueue, &mut dyn Queues) {
+        let queue = match pair.checked_sub(FIRST_READ_PAIR) {
+            None => &mut self.sends[pair],
+            Some(read) => &mut self.reads.queues[read],
+        };
+        (queue, &mut *self.hardware.queues)
+    }
+
+    fn all_queues(&self) -> impl Iterator<Item = &SendQueue> {
+        self.sends.iter().chain(&self.reads.queues)
+    }
+
     #[cold]
     fn fail(&mut self, fault: Fault) {
         self.has_news |= self.fault.is_none();
         self.fault.get_or_insert(fault);
-        self.sends.iter_mut().for_each(SendQueue::discard);
+        self.pairs().for_each(|pair| self.queue(pair).discard());
     }
 
     #[inline]
@@ -136,7 +162,7 @@ impl VerbsLink {
                         cause.get_or_insert(self.hardware.alarm.nic.fault(status, vendor_error));
                     }
                 } else if !id.is_receive() {
-                    self.sends[id.lane()].completed = id.number();
+                    self.queue(id.pair()).completed = id.number();
                 } else if self.receive(id, index) {
                     has_note |= len == 0;
                 } else {
@@ -167,7 +193,7 @@ impl VerbsLink {
     #[inline]
     fn receive(&mut self, id: RequestId, index: usize) -> bool {
         let Completion { opcode, flags, len, immediate, .. } = self.completions[index];
-        let (lane, credits) = (id.lane(), u32::from_be(immediate));
+        let (lane, credits) = (id.pair(), u32::from_be(immediate));
         let is_sound = !self.is_deaf
             && opcode == Completion::RECEIVED
             && flags & Completion::WITH_IMMEDIATE != 0
@@ -189,11 +215,12 @@ impl VerbsLink {
         }
     }
 
-    /// Rings a lane's doorbell if anything waits for it.
+    /// Rings a pair's doorbell if anything waits for it.
     #[inline]
-    pub(super) fn ring(&mut self, lane: usize) {
-        if self.sends[lane].staged() > 0 {
-            let outcome = self.sends[lane].ring(&mut *self.hardware.queues);
+    pub(super) fn ring(&mut self, pair: usize) {
+        let (queue, nic) = self.queue_and_nic(pair);
+        if queue.staged() > 0 {
+            let outcome = queue.ring(nic);
             self.check(outcome);
         }
     }
@@ -239,21 +266,22 @@ impl VerbsLink {
         }
     }
 
-    /// Makes sure that a completion will vouch for all that a lane has posted, if need be by an
+    /// Makes sure that a completion will vouch for all that a pair has posted, if need be by an
     /// empty write. A full queue holds a signalled request, so the caller comes back.
-    fn ask_for_completion(&mut self, lane: usize) {
-        let queue = &mut self.sends[lane];
-        if queue.staged() == 0 && queue.room() > 0 && self.fault.is_none() {
+    fn ask_for_completion(&mut self, pair: usize) {
+        let (is_up, queue) = (self.fault.is_none(), self.queue(pair));
+        if queue.staged() == 0 && queue.room() > 0 && is_up {
             queue.push(Opcode::Write, Segment::default(), SendFlags::empty(), 0);
         }
         queue.signal_last();
-        self.ring(lane);
+        self.ring(pair);
     }
 
-    /// The bulk lane's requests, slots among them: how many are posted, and how many have succeeded.
+    /// Reads and the bulk lane's requests: how many are posted, and how many have succeeded.
     #[cfg(test)]
     pub fn requests(&self) -> [u64; 2] {
-        [self.sends[BULK].posted, self.sends[BULK].completed]
+        let queues = self.all_queues().skip(BULK);
+        queues.fold([0; 2], |[posted, done], it| [posted + it.posted, done + it.completed])
     }
 
     fn outcome(&self) -> Result<(), Fault> {
@@ -281,11 +309,8 @@ impl Link for VerbsLink {
     #[inline]
     fn publish(&mut self, lane: Lane, len: usize) {
         let lane = lane as usize;
-        // A send keeps its place behind writes by itself, but would overtake the data of a read.
-        let mut flags = SendFlags::empty();
-        flags.set(SendFlags::FENCE, lane == BULK && self.rdma.is_reading(&self.sends[BULK]));
         let credits = self.take_credits(lane);
-        self.outboxes[lane].publish(&mut self.sends[lane], len, flags, credits);
+        self.outboxes[lane].publish(&mut self.sends[lane], len, credits);
         if self.fault.is_some() {
             self.sends[lane].discard();
         } else if self.sends[lane].is_chain_full()
@@ -317,6 +342,10 @@ impl Link for VerbsLink {
         // Doorbells come first, because a peer is waiting for them.
         self.ring(MESSAGE);
         self.ring(BULK);
+        if self.reads.has_staged() {
+            let outcome = self.reads.end_turn(&mut *self.hardware.queues);
+            self.check(outcome);
+        }
         self.repost(MESSAGE);
         self.repost(BULK);
         self.outcome()
@@ -326,13 +355,13 @@ impl Link for VerbsLink {
     /// a failure.
     fn is_flushed(&mut self) -> bool {
         self.reap();
-        for lane in [MESSAGE, BULK] {
-            if self.sends[lane].signalled < self.sends[lane].posted {
-                self.ask_for_completion(lane);
+        for pair in self.pairs() {
+            if self.queue(pair).signalled < self.queue(pair).posted {
+                self.ask_for_completion(pair);
             }
-            self.ring(lane);
+            self.ring(pair);
         }
-        self.fault.is_none() && self.sends.iter().all(|queue| queue.completed == queue.posted)
+        self.fault.is_none() && self.all_queues().all(|queue| queue.completed == queue.posted)
     }
 
     fn arm(&mut self) -> bool {
@@ -352,14 +381,14 @@ impl Link for VerbsLink {
         [(self.hardware.queues.wake_fd(), false)].into_iter().collect()
     }
 
-    /// Tries both pairs, since the network may route them differently. A pair that is already
+    /// Tries every pair, since the network may route them differently. A pair that is already
     /// waiting for an acknowledgement needs nothing more.
     fn probe(&mut self) {
         self.reap();
-        for lane in [MESSAGE, BULK] {
-            let queue = &self.sends[lane];
+        for pair in self.pairs() {
+            let queue = self.queue(pair);
             if queue.signalled == queue.completed || queue.staged() > 0 {
-                self.ask_for_completion(lane);
+                self.ask_for_completion(pair);
             }
         }
     }
@@ -368,11 +397,11 @@ impl Link for VerbsLink {
     fn probe_with_full_packets(&mut self) -> u32 {
         let (Keyed { address, key }, (remote, len)) =
             (self.hardware.scratch.local(), self.full_packet);
-        for lane in [MESSAGE, BULK] {
+        for pair in self.pairs() {
             for opcode in [Opcode::Write, Opcode::Read] {
                 if self.fault.is_none() {
-                    self.sends[lane].push_signalled(opcode, Segment { address, len, key }, remote);
-                    self.ring(lane);
+                    self.queue(pair).push_signalled(opcode, Segment { address, len, key }, remote);
+                    self.ring(pair);
                 }
             }
         }
@@ -388,11 +417,12 @@ impl Link for VerbsLink {
             return self.drain = Drain::Blind;
         }
         // The markers come first, since only the change of state is sure to flush them.
-        let queues = &mut *self.hardware.queues;
         let is_marked = !self.hardware.alarm.is_mute()
-            && self.inboxes.iter_mut().all(|inbox| inbox.post_marker(queues).is_ok())
-            && self.sends.iter_mut().all(|queue| queue.post_marker(queues).is_ok());
-        self.drain = if is_marked { Drain::Markers(4) } else { Drain::Blind };
+            && self.pairs().all(|pair| {
+                let (queue, nic) = self.queue_and_nic(pair);
+                queue.post_markers(nic).is_ok()
+            });
+        self.drain = if is_marked { Drain::Markers(2 * self.pairs().len()) } else { Drain::Blind };
         self.hardware.alarm.wish(if is_marked { Wish::Stop } else { Wish::Reset });
     }
 
@@ -410,7 +440,7 @@ impl Link for VerbsLink {
     }
 
     fn doorbells(&self) -> u64 {
-        self.sends.iter().map(|queue| queue.doorbells).sum()
+        self.all_queues().map(|queue| queue.doorbells).sum()
     }
 
     #[inline]
@@ -435,21 +465,30 @@ impl OneSided for VerbsLink {
         if self.fault.is_some() {
             return 0;
         }
-        let to = (&mut self.sends[BULK], &mut *self.hardware.queues as _);
-        let (count, outcome) = self.rdma.post(to, direction, batch, [local, remote], local_is_host);
+        let (nic, keys) = (&mut *self.hardware.queues, [local, remote]);
+        let (count, outcome) = match direction {
+            Direction::Read => self.reads.post((&mut self.rdma, nic), batch, keys),
+            Direction::Write => {
+                let most = self.sends[BULK].room().saturating_sub(self.rdma.kept_requests);
+                let to = (&mut self.sends[BULK], nic as _, most);
+                self.rdma.post(to, direction, batch, keys, local_is_host)
+            }
+        };
         self.check(outcome);
         count
     }
 
     fn name_posted(&mut self, id: u64) {
-        self.rdma.name_posted(&self.sends[BULK], id);
+        if !self.reads.name_posted(id) {
+            self.rdma.name_posted(&self.sends[BULK], id);
+        }
     }
 
     fn next_completed(&mut self) -> Option<u64> {
-        self.rdma.next_completed(&self.sends[BULK])
+        self.rdma.next_completed(&self.sends[BULK]).or_else(|| self.reads.next_completed())
     }
 
-    /// Every slot of the bulk lane is one, since it shares their queue pair.
+    /// Every slot of the bulk lane is one, since it shares the queue pair of the writes.
     fn publish_fence(&mut self, len: usize) {
         self.publish(Lane::Bulk, len);
     }

@@ -1,4 +1,4 @@
-//! Reads and writes on the bulk lane's send queue, and which of them have completed.
+//! Reads and writes on one send queue, and which of the bulk lane's writes have completed.
 
 use std::collections::VecDeque;
 
@@ -14,13 +14,12 @@ use crate::wire::bulk::MAX_UNANSWERED;
 const MERGE_BYTES: u64 = 1 << 20;
 
 /// How many pieces were taken, and whether the NIC took them.
-type Posted = (usize, Result<(), Refused>);
+pub(super) type Posted = (usize, Result<(), Refused>);
 
 pub(super) struct Rdma {
     pub max_piece_bytes: u32,
-    /// Slots keep this share of the queue, so that transfers cannot starve them.
-    kept_requests: u64,
-    pub last_read: u64,
+    /// Slots keep this share of the bulk lane's queue, so that writes cannot starve them.
+    pub kept_requests: u64,
     /// The bytes of the reads and writes since the last signalled request.
     unsignalled_bytes: u64,
     /// Each id with its last request, oldest first. A queue pair completes in order.
@@ -30,12 +29,7 @@ pub(super) struct Rdma {
 impl Rdma {
     pub fn new(max_piece_bytes: u32, slots: u32) -> Self {
         let (kept_requests, named) = (slots.into(), VecDeque::with_capacity(MAX_UNANSWERED));
-        Self { max_piece_bytes, kept_requests, last_read: 0, unsignalled_bytes: 0, named }
-    }
-
-    #[inline]
-    pub fn is_reading(&self, queue: &SendQueue) -> bool {
-        self.last_read > queue.completed
+        Self { max_piece_bytes, kept_requests, unsignalled_bytes: 0, named }
     }
 
     pub fn name_posted(&mut self, queue: &SendQueue, id: u64) {
@@ -48,11 +42,11 @@ impl Rdma {
         Some(id)
     }
 
-    /// See [`OneSided::post`](crate::transport::OneSided::post).
+    /// See [`OneSided::post`](crate::transport::OneSided::post). It makes `most` requests at most.
     #[inline]
     pub fn post(
         &mut self,
-        (queue, nic): (&mut SendQueue, &mut dyn Queues),
+        (queue, nic, most): (&mut SendQueue, &mut dyn Queues, u64),
         direction: Direction,
         batch: Batch<'_>,
         [local, remote]: [Keyed; 2],
@@ -69,8 +63,9 @@ impl Rdma {
             inline_bytes: if local_is_host && !is_read { queue.inline_bytes.into() } else { 0 },
             merge_bytes: MERGE_BYTES.min(self.max_piece_bytes.into()),
         };
-        let to = (&mut *queue, nic, all);
-        let posted = match (batch, is_read) {
+        let last = queue.posted + most;
+        let to = (queue, nic, all, last);
+        match (batch, is_read) {
             (Batch::Pages(grid, pairs), false) => {
                 self.post_each(to, Pages::<false>::new(grid, pairs, all))
             }
@@ -79,21 +74,17 @@ impl Rdma {
             }
             (Batch::Ranges(pieces), false) => self.post_each(to, Ranges::<false> { pieces, all }),
             (Batch::Ranges(pieces), true) => self.post_each(to, Ranges::<true> { pieces, all }),
-        };
-        if is_read {
-            self.last_read = queue.posted;
         }
-        posted
     }
 
     fn post_each(
         &mut self,
-        (queue, nic, all): (&mut SendQueue, &mut dyn Queues, &Template),
+        (queue, nic, all, last): (&mut SendQueue, &mut dyn Queues, &Template, u64),
         mut pieces: impl Pieces,
     ) -> Posted {
         let (count, mut outcome) = (pieces.left(), Ok(()));
         while pieces.left() > 0 && outcome.is_ok() {
-            let room = queue.room().saturating_sub(self.kept_requests) as usize;
+            let room = (last - queue.posted) as usize;
             if room == 0 {
                 break;
             }

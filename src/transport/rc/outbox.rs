@@ -60,10 +60,10 @@ impl Outbox {
 
     /// Stages the first `len` bytes of the vacant slot.
     #[inline]
-    pub fn publish(&mut self, queue: &mut SendQueue, len: usize, mut flags: SendFlags, imm: u32) {
+    pub fn publish(&mut self, queue: &mut SendQueue, len: usize, imm: u32) {
         assert!(self.is_claimed && (1..=self.slot_bytes as usize).contains(&len));
         let is_inline = len as u32 <= queue.inline_bytes;
-        flags.set(SendFlags::INLINE, is_inline);
+        let flags = if is_inline { SendFlags::INLINE } else { SendFlags::empty() };
         let address = self.slots.address(self.next);
         let segment = Segment { address, len: len as u32, key: self.slots.key };
         queue.push(Opcode::SendWithImmediate, segment, flags, imm);

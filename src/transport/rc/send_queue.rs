@@ -7,7 +7,7 @@ use std::slice;
 use super::RequestId;
 use crate::sys::verbs::mlx5::SendRing;
 use crate::sys::verbs::provider::{Queues, Refused};
-use crate::sys::verbs::work::{Opcode, Segment, SendFlags, SendRequest};
+use crate::sys::verbs::work::{Opcode, ReceiveRequest, Segment, SendFlags, SendRequest};
 use crate::transport::{Keyed, Lane};
 
 /// Places that only a slot which is already vacant, and the marker, may take.
@@ -33,9 +33,9 @@ struct Chain(*mut [Entry]);
 unsafe impl Send for Chain {}
 
 impl Chain {
-    fn new(lane: Lane, len: usize) -> Self {
+    fn new(pair: usize, len: usize) -> Self {
         let mut entry = Entry { request: SendRequest::EMPTY, segment: Segment::default() };
-        entry.request.id = RequestId::send(lane, 0);
+        entry.request.id = RequestId::send(pair, 0);
         let chain = Self(Box::into_raw(vec![entry; len].into_boxed_slice()));
         for index in 0..len {
             let entry = chain.entry(index);
@@ -64,7 +64,7 @@ impl Drop for Chain {
 
 /// Requests are counted from 1, and each counter names the last request that has come so far.
 pub(super) struct SendQueue {
-    lane: Lane,
+    pair: usize,
     chain: Chain,
     /// Written to the chain.
     pub posted: u64,
@@ -83,22 +83,22 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(lane: Lane, depth: u32, slots: u32, inline_bytes: u32) -> Self {
+    pub fn new(pair: usize, depth: u32, slots: u32, inline_bytes: u32) -> Self {
         // With four chains or more to a queue, the NIC has work while the next one is written.
-        let chain = Chain::new(lane, (depth / 4).clamp(1, CHAIN_REQUESTS) as usize);
+        let chain = Chain::new(pair, (depth / 4).clamp(1, CHAIN_REQUESTS) as usize);
         let depth = depth - RESERVED_REQUESTS;
         Self {
-            lane,
+            pair,
             chain,
             posted: 0,
             rung: 0,
             signalled: 0,
             completed: 0,
             depth: depth.into(),
-            signal_every: match lane {
-                Lane::Message => (slots.min(depth) / 2).max(1).into(),
+            signal_every: match pair == Lane::Message as usize {
+                true => (slots.min(depth) / 2).max(1).into(),
                 // Its chains always end in a signal, since transfers wait for their completion.
-                Lane::Bulk => u64::MAX,
+                false => u64::MAX,
             },
             inline_bytes,
             doorbells: 0,
@@ -117,10 +117,16 @@ impl SendQueue {
         (self.posted - self.rung) as usize
     }
 
+    /// How many more requests the chain takes before it must be rung.
+    #[inline]
+    pub fn chain_room(&self) -> usize {
+        self.chain.0.len() - self.staged()
+    }
+
     /// Whether the chain must be rung before anything is added.
     #[inline]
     pub fn is_chain_full(&self) -> bool {
-        self.staged() == self.chain.0.len()
+        self.chain_room() == 0
     }
 
     /// Offers up to `room` unused entries to `fill`, which says how many leading ones it filled.
@@ -168,7 +174,7 @@ impl SendQueue {
         let (sequence, len) = (self.posted + 1, 8 + payload.len().next_multiple_of(8));
         let is_signalled = sequence - self.signalled >= self.signal_every;
         let is_clear = self.staged() == 0 && self.posted - self.completed < self.depth;
-        let id = (RequestId::send(self.lane, sequence), is_signalled);
+        let id = (RequestId::send(self.pair, sequence), is_signalled);
         let fits = len <= self.inline_bytes as usize;
         // SAFETY: The pair takes so many bytes inline.
         if !(is_clear && fits && unsafe { ring.send(head, payload, imm, id) }) {
@@ -199,7 +205,7 @@ impl SendQueue {
             let request = unsafe { &mut (*self.chain.entry(last)).request };
             request.flags |= SendFlags::SIGNALLED;
             // Only a signalled request reports success, so the others need no sequence in their id.
-            request.id = RequestId::send(self.lane, self.posted);
+            request.id = RequestId::send(self.pair, self.posted);
             self.signalled = self.posted;
         }
     }
@@ -215,7 +221,7 @@ impl SendQueue {
     /// Hands the staged requests, of which there is at least one, to the NIC.
     #[inline]
     pub fn ring(&mut self, queues: &mut dyn Queues) -> Result<(), Refused> {
-        if self.lane == Lane::Bulk {
+        if self.pair != Lane::Message as usize {
             self.signal_last();
         }
         let last = self.chain.entry(self.staged() - 1);
@@ -225,7 +231,7 @@ impl SendQueue {
         // slots, or memory for which the caller of `post` has vouched.
         unsafe {
             let next = std::mem::replace(&mut (*last).request.next, std::ptr::null_mut());
-            let outcome = queues.post_send(self.lane as usize, self.chain.entry(0).cast());
+            let outcome = queues.post_send(self.pair, self.chain.entry(0).cast());
             (*last).request.next = next;
             outcome
         }
@@ -236,13 +242,19 @@ impl SendQueue {
         self.rung = self.posted;
     }
 
-    /// Posts the last request of a pair that is about to stop. Nothing is under way once it has
-    /// completed, well or badly.
-    pub fn post_marker(&mut self, queues: &mut dyn Queues) -> Result<(), Refused> {
-        let mut marker = SendRequest::EMPTY;
-        marker.id = RequestId::send(self.lane, 0) | RequestId::MARKER;
-        marker.flags = SendFlags::SIGNALLED;
-        // SAFETY: The request stands alone and names no memory.
-        unsafe { queues.post_send(self.lane as usize, &mut marker) }
+    /// Posts the last receive and the last request of a pair that is about to stop. Nothing more
+    /// arrives through the pair once the one has been flushed, and nothing is under way once the
+    /// other has completed, well or badly.
+    pub fn post_markers(&mut self, queues: &mut dyn Queues) -> Result<(), Refused> {
+        let id = RequestId::receive(self.pair, 0) | RequestId::MARKER;
+        let (mut receive, mut send) =
+            (ReceiveRequest { id, ..ReceiveRequest::EMPTY }, SendRequest::EMPTY);
+        send.id = RequestId::send(self.pair, 0) | RequestId::MARKER;
+        send.flags = SendFlags::SIGNALLED;
+        // SAFETY: Each request stands alone and names no memory.
+        unsafe {
+            queues.post_receive(self.pair, &mut receive)?;
+            queues.post_send(self.pair, &mut send)
+        }
     }
 }

@@ -30,6 +30,7 @@ const REFUSED: u8 = 3;
 
 pub(super) struct Stop {
     pairs: Arc<dyn Stopper>,
+    count: usize,
     /// A [`Wish`], or 0 before the first.
     wish: AtomicU8,
     state: AtomicU8,
@@ -37,9 +38,9 @@ pub(super) struct Stop {
 }
 
 impl Stop {
-    pub fn new(pairs: Arc<dyn Stopper>) -> Self {
+    pub fn new(pairs: Arc<dyn Stopper>, count: usize) -> Self {
         let (wish, state) = (AtomicU8::new(0), AtomicU8::new(RUNNING));
-        Self { pairs, wish, state, stopped_at: OnceLock::new() }
+        Self { pairs, count, wish, state, stopped_at: OnceLock::new() }
     }
 
     pub fn wish(&self, wish: Wish) {
@@ -75,15 +76,17 @@ impl Stop {
     pub fn work(&self, now: Option<Instant>) {
         // Acquire: see `wish`.
         let mut must_reset = self.wish.load(Ordering::Acquire) == Wish::Reset as u8;
-        let on_both = |command: &dyn Fn(usize) -> bool| command(0) & command(1);
+        let on_all = |command: &dyn Fn(usize) -> bool| {
+            (0..self.count).filter(|&pair| !command(pair)).count() == 0
+        };
         if self.state() == RUNNING {
-            must_reset |= !on_both(&|pair| self.pairs.stop(pair).is_ok());
+            must_reset |= !on_all(&|pair| self.pairs.stop(pair).is_ok());
         }
         must_reset |=
             now.is_some_and(|now| now >= *self.stopped_at.get_or_init(|| now) + DRAIN_TIMEOUT);
         let state = match must_reset {
             false => STOPPED,
-            true if on_both(&|pair| self.pairs.reset(pair).is_ok()) => RESET,
+            true if on_all(&|pair| self.pairs.reset(pair).is_ok()) => RESET,
             true => REFUSED,
         };
         // Release: see `state`.

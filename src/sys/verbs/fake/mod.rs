@@ -250,7 +250,8 @@ impl FakeFabric {
     pub fn break_pair(&self, name: &str) {
         let mut state = self.state();
         if let Some(set) = state.random_set(name) {
-            let pair = 2 * set + state.random.usize(0..2);
+            let pairs = state.sets[set].pairs.clone();
+            let pair = state.random.usize(pairs);
             state.fail_responder(pair);
         }
     }
@@ -302,7 +303,7 @@ impl FakeFabric {
         Live {
             devices: state.domains.iter().filter(|domain| domain.is_open).count(),
             registrations: state.regions.len(),
-            queue_pairs: 2 * state.live_sets.len(),
+            queue_pairs: state.live_pairs.len(),
         }
     }
 }

@@ -15,20 +15,23 @@ use crate::sys::verbs::work::{Completion, Opcode, ReceiveRequest, SendFlags, Sen
 
 pub(super) struct FakeQueues {
     set: usize,
+    first_pair: usize,
     bell: Arc<Bell>,
     device: Arc<FakeDevice>,
 }
 
-/// What mlx5 locks for queues of this shape.
+/// What mlx5 locks for queues of this shape. Their doorbell records share a page.
 fn locked_bytes(shape: &Shape) -> u64 {
     let ring = |entries: u32, entry_bytes: u32| {
-        (u64::from(entries) * u64::from(entry_bytes)).next_power_of_two().max(4096)
+        (u64::from(entries) * u64::from(entry_bytes)).next_power_of_two()
     };
     let pair = |pair: &PairShape| {
         let request_bytes = (192 + 4 + pair.inline_bytes).next_multiple_of(64);
-        ring(pair.send_depth, request_bytes) + ring(pair.receive_depth, 16) + 4096
+        (ring(pair.send_depth, request_bytes) + ring(pair.receive_depth, 16)).next_multiple_of(4096)
     };
-    shape.pairs.iter().map(pair).sum::<u64>() + ring(shape.completion_depth() + 1, 64) + 4096
+    shape.pairs.iter().map(pair).sum::<u64>()
+        + ring(shape.completion_depth() + 1, 64).max(4096)
+        + 4096
 }
 
 impl FakeQueues {
@@ -54,8 +57,11 @@ impl FakeQueues {
             return refuse(libc::ENOMEM);
         }
         let (set, bell) = (state.sets.len(), Arc::<Bell>::default());
-        state.live_sets.push(set);
+        let first_pair = state.pairs.len();
+        let pairs = first_pair..first_pair + shape.pairs.len();
+        state.live_pairs.extend(pairs.clone());
         state.sets.push(Set {
+            pairs,
             domain,
             cookie: shape.cookie,
             completions: VecDeque::new(),
@@ -65,7 +71,8 @@ impl FakeQueues {
             bell: bell.clone(),
             locked_bytes,
         });
-        state.pairs.extend(shape.pairs.map(|wanted| Pair {
+        state.pairs.extend(shape.pairs.iter().map(|&wanted| Pair {
+            set,
             nic: device.nic,
             domain,
             shape: PairShape { inline_bytes: wanted.inline_bytes.min(inline_bytes), ..wanted },
@@ -85,25 +92,25 @@ impl FakeQueues {
             stalled_since_ns: None,
         }));
         drop(state);
-        Ok(Self { set, bell, device })
+        Ok(Self { set, first_pair, bell, device })
     }
 
     /// The state, and the pair's index in it.
     fn locate(&self, pair: usize) -> (MutexGuard<'_, State>, usize) {
-        (self.device.fabric.state(), 2 * self.set + pair)
+        (self.device.fabric.state(), self.first_pair + pair)
     }
 }
 
 struct FakeStopper {
     fabric: FakeFabric,
-    set: usize,
+    first_pair: usize,
 }
 
 impl FakeStopper {
     fn command(&self, pair: usize, act: impl FnOnce(&mut State, usize)) -> io::Result<()> {
         let hook = self.fabric.state().stop_hook.clone();
         hook.inspect(|hook| hook());
-        let (state, pair) = (&mut *self.fabric.state(), 2 * self.set + pair);
+        let (state, pair) = (&mut *self.fabric.state(), self.first_pair + pair);
         state.take_command(state.pairs[pair].domain)?;
         if state.pairs[pair].phase != Phase::Gone {
             act(state, pair);
@@ -215,13 +222,13 @@ impl State {
         let pair = &mut self.pairs[index];
         (pair.phase, pair.delivered) = (Phase::Gone, 0);
         (pair.sends, pair.receives) = Default::default();
-        self.sets[index / 2].completions.retain(|reported| reported.pair != index);
+        self.sets[pair.set].completions.retain(|reported| reported.pair != index);
     }
 }
 
 impl Queues for FakeQueues {
     fn number(&self, pair: usize) -> u32 {
-        FIRST_PAIR_NUMBER + (2 * self.set + pair) as u32
+        FIRST_PAIR_NUMBER + (self.first_pair + pair) as u32
     }
 
     fn inline_bytes(&self, pair: usize) -> u32 {
@@ -250,7 +257,7 @@ impl Queues for FakeQueues {
     }
 
     fn stopper(&self) -> Arc<dyn Stopper> {
-        Arc::new(FakeStopper { fabric: self.device.fabric.clone(), set: self.set })
+        Arc::new(FakeStopper { fabric: self.device.fabric.clone(), first_pair: self.first_pair })
     }
 
     unsafe fn post_send(
@@ -333,9 +340,9 @@ impl Queues for FakeQueues {
 impl Drop for FakeQueues {
     fn drop(&mut self) {
         let state = &mut *self.device.fabric.state();
-        state.abandon(2 * self.set);
-        state.abandon(2 * self.set + 1);
-        state.live_sets.retain(|&set| set != self.set);
+        let pairs = state.sets[self.set].pairs.clone();
+        pairs.clone().for_each(|pair| state.abandon(pair));
+        state.live_pairs.retain(|pair| !pairs.contains(pair));
         state.sets[self.set].bell = Arc::default();
         state.nics[self.device.nic].locked_bytes -= state.sets[self.set].locked_bytes;
     }

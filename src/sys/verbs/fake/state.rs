@@ -27,10 +27,10 @@ pub(super) struct State {
     pub places_late: bool,
     pub nics: Vec<Nic>,
     pub domains: Vec<Domain>,
-    /// Set `n` has the pairs `2n` and `2n + 1`. Indexes are never used again.
+    /// Indexes are never used again.
     pub sets: Vec<Set>,
     pub pairs: Vec<Pair>,
-    pub live_sets: Vec<usize>,
+    pub live_pairs: Vec<usize>,
     /// By local key, which is even. The remote key is one more.
     pub regions: BTreeMap<u32, Region>,
     pub last_key: u32,
@@ -70,8 +70,9 @@ pub(super) struct Domain {
     pub bell: Arc<Bell>,
 }
 
-/// The completion queue and channel of two pairs.
+/// The completion queue and channel of some pairs.
 pub(super) struct Set {
+    pub pairs: Range<usize>,
     pub domain: usize,
     pub cookie: usize,
     pub completions: VecDeque<Reported>,
@@ -102,6 +103,7 @@ pub(super) enum Phase {
 }
 
 pub(super) struct Pair {
+    pub set: usize,
     pub nic: usize,
     pub domain: usize,
     pub shape: PairShape,
@@ -209,7 +211,7 @@ impl State {
             domains: Vec::new(),
             sets: Vec::new(),
             pairs: Vec::new(),
-            live_sets: Vec::new(),
+            live_pairs: Vec::new(),
             regions: BTreeMap::new(),
             last_key: 0x100,
             gpu: Vec::new(),
@@ -226,8 +228,8 @@ impl State {
 
     pub fn random_set(&mut self, name: &str) -> Option<usize> {
         let nic = self.nic_named(name);
-        let sets = self.live_sets.iter().filter(|&&set| self.pairs[2 * set].nic == nic);
-        self.random.choice(sets.copied().collect::<Vec<_>>())
+        let pairs = self.live_pairs.iter().map(|&pair| &self.pairs[pair]);
+        self.random.choice(Vec::from_iter(pairs.filter(|it| it.nic == nic).map(|it| it.set)))
     }
 
     pub fn lid(&self, nic: usize) -> u16 {
@@ -300,7 +302,7 @@ impl State {
             completion.flags = self.random.u32(..);
             completion.vendor_error = 0x80 + completion.status;
         }
-        let index = reported.pair / 2;
+        let index = self.pairs[reported.pair].set;
         let set = &mut self.sets[index];
         if set.is_broken {
         } else if set.completions.len() == set.depth {

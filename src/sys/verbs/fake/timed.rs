@@ -5,7 +5,7 @@
 
 use super::lines::Lines;
 use super::state::{Arrival, State};
-use crate::sys::verbs::work::{Opcode, SendFlags};
+use crate::sys::verbs::work::Opcode;
 
 impl State {
     fn lines(&mut self) -> &mut Lines<Arrival> {
@@ -22,9 +22,7 @@ impl State {
                 return;
             };
             let is_read = work.opcode == Opcode::Read;
-            if (is_read && pair.reads_launched == path.reads_out)
-                || (work.flags.contains(SendFlags::FENCE) && pair.reads_launched > 0)
-            {
+            if is_read && pair.reads_launched == path.reads_out {
                 return;
             }
             let (at_ns, bytes) =

@@ -4,7 +4,7 @@
 //! posting order, at a time that the seed chooses.
 
 use super::Violation;
-use super::state::{FIRST_PAIR_NUMBER, Pair, Phase, State, Work};
+use super::state::{FIRST_PAIR_NUMBER, Pair, Phase, Set, State, Work};
 use crate::sys::verbs::LinkLayer;
 use crate::sys::verbs::provider::Event;
 use crate::sys::verbs::work::{Access, Completion, Opcode, Segment, SendFlags};
@@ -38,13 +38,12 @@ impl State {
             self.take_arrivals();
             return self.pairs.iter().any(|pair| !pair.sends.is_empty());
         }
-        let count = 2 * self.live_sets.len();
+        let count = self.live_pairs.len();
         let first = self.random.usize(..count.max(1));
-        let pair_at = |state: &Self, place: usize| 2 * state.live_sets[place / 2] + place % 2;
         for place in (first..count).chain(0..first) {
-            self.work(pair_at(self, place));
+            self.work(self.live_pairs[place]);
         }
-        (0..count).any(|place| self.is_busy(pair_at(self, place)))
+        self.live_pairs.iter().any(|&pair| self.is_busy(pair))
     }
 
     fn is_busy(&self, index: usize) -> bool {
@@ -308,7 +307,8 @@ impl State {
     /// Fails a pair for what came from outside: only an event tells why.
     pub fn fail_responder(&mut self, index: usize) {
         self.flush(index, None);
-        self.raise(self.pairs[index].domain, Event::PairFatal(self.sets[index / 2].cookie));
+        let Set { domain, cookie, .. } = self.sets[self.pairs[index].set];
+        self.raise(domain, Event::PairFatal(cookie));
     }
 
     /// Puts a pair in the error state, and fails all its requests: the oldest send with `cause`.

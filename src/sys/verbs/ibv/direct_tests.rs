@@ -47,7 +47,7 @@ impl Twins {
         let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
         let pair =
             PairShape { send_depth: 32, receive_depth: 16, inline_bytes: INLINE_BYTES, access };
-        let shape = Shape { cookie: 1, port: 1, partition_index: 0, pairs: [pair; 2] };
+        let shape = Shape { cookie: 1, port: 1, partition_index: 0, pairs: vec![pair; 2] };
         let mut queues = RealQueues::new(domain.clone(), &shape).unwrap();
         let gid = port.gids.iter().find(|gid| Some(gid.index) == port.chosen_gid).unwrap();
         let route = GlobalRoute { gid_index: gid.index, peer_gid: gid.value, traffic_class: 0 };

@@ -21,8 +21,8 @@ const HOP_LIMIT: u8 = 255;
 
 /// A pointer is null only while `new` is still at work.
 pub(super) struct RealQueues {
-    pairs: [*mut ffi::ibv_qp; 2],
-    inline_bytes: [u32; 2],
+    pairs: Box<[*mut ffi::ibv_qp]>,
+    inline_bytes: Box<[u32]>,
     completions: *mut ffi::ibv_cq,
     channel: *mut ffi::ibv_comp_channel,
     /// Acknowledging takes a mutex, so wake-ups are counted and acknowledged in the drop.
@@ -49,12 +49,12 @@ impl RealQueues {
     ) -> io::Result<Self> {
         let context = domain.context.raw();
         let mut this = Self {
-            pairs: [ptr::null_mut(); 2],
-            inline_bytes: [0; 2],
+            pairs: vec![ptr::null_mut(); shape.pairs.len()].into(),
+            inline_bytes: vec![0; shape.pairs.len()].into(),
             completions: ptr::null_mut(),
             channel: ptr::null_mut(),
             wake_ups: 0,
-            commands: Arc::new(Commands { pairs: Mutex::new([ptr::null_mut(); 2]), domain }),
+            commands: Arc::new(Commands { pairs: Mutex::default(), domain }),
         };
         // SAFETY: The context is open.
         this.channel = created(unsafe { ffi::ibv_create_comp_channel(context) })?.as_ptr();
@@ -69,7 +69,7 @@ impl RealQueues {
         for (pair, wanted) in shape.pairs.iter().enumerate() {
             this.create_pair((pd, pair), shape.cookie, wanted)?;
             let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-            *this.commands.pairs() = this.pairs;
+            this.commands.pairs().push(this.pairs[pair]);
             this.commands.modify(pair, State::IBV_QPS_INIT, mask, |to| {
                 to.pkey_index = shape.partition_index;
                 to.port_num = shape.port;
@@ -133,8 +133,8 @@ impl RealQueues {
 
 /// Changes the state of the pairs, on any thread.
 struct Commands {
-    /// Null before a pair is made, and from before it is destroyed.
-    pairs: Mutex<[*mut ffi::ibv_qp; 2]>,
+    /// Those that have been made, and none from before they are destroyed.
+    pairs: Mutex<Vec<*mut ffi::ibv_qp>>,
     domain: Arc<Domain>,
 }
 
@@ -144,7 +144,7 @@ unsafe impl Send for Commands {}
 unsafe impl Sync for Commands {}
 
 impl Commands {
-    fn pairs(&self) -> MutexGuard<'_, [*mut ffi::ibv_qp; 2]> {
+    fn pairs(&self) -> MutexGuard<'_, Vec<*mut ffi::ibv_qp>> {
         self.pairs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -163,11 +163,9 @@ impl Commands {
         attributes.qp_state = state;
         fill(&mut attributes);
         let (pairs, mask) = (self.pairs(), (mask | Mask::IBV_QP_STATE).0 as c_int);
-        if pairs[pair].is_null() {
-            return Ok(());
-        }
+        let Some(&pair) = pairs.get(pair) else { return Ok(()) };
         // SAFETY: The pair is alive while it is listed, and the lock keeps it so.
-        check(unsafe { ffi::ibv_modify_qp(pairs[pair], &mut attributes, mask) })
+        check(unsafe { ffi::ibv_modify_qp(pair, &mut attributes, mask) })
     }
 }
 
@@ -290,9 +288,9 @@ impl Drop for RealQueues {
         let context = &self.commands.domain.context;
         // A forked child may have inherited the lock in the hands of a thread that it lacks.
         if !context.is_inherited() {
-            *self.commands.pairs() = [ptr::null_mut(); 2];
+            self.commands.pairs().clear();
         }
-        for pair in self.pairs.into_iter().filter(|pair| !pair.is_null()) {
+        for &pair in self.pairs.iter().filter(|pair| !pair.is_null()) {
             // SAFETY: The pair is ours. Its events are acknowledged as they are read.
             context.destroy("a queue pair", || unsafe { ffi::ibv_destroy_qp(pair) });
         }

@@ -17,7 +17,7 @@ mod on_verbs {
         let key = unsafe { device.clone().register(source, Access::LOCAL_WRITE) }.unwrap();
         let access = Access::empty();
         let pair = PairShape { send_depth: 4, receive_depth: 4, inline_bytes: 0, access };
-        let shape = Shape { cookie: 1, port: 1, partition_index: 0, pairs: [pair; 2] };
+        let shape = Shape { cookie: 1, port: 1, partition_index: 0, pairs: vec![pair; 2] };
         let mut queues = device.queues(&shape).unwrap();
         // SAFETY: The request stands alone and names no memory.
         unsafe { queues.post_receive(0, &mut { ReceiveRequest::EMPTY }) }.unwrap();

@@ -15,7 +15,7 @@ macro_rules! for_each_case {
             a_slow_receiver_is_back_pressure,
             a_round_trip_costs_one_doorbell_each_way,
             pages_land_before_the_slot_behind_them,
-            a_slot_behind_reads_frees_their_source,
+            reads_are_named_only_once_they_need_their_source_no_more,
             ranges_of_any_length_move_both_ways,
             pages_of_any_grid_move_both_ways,
             neighbours_are_merged,
@@ -23,6 +23,7 @@ macro_rules! for_each_case {
             an_armed_link_is_woken,
             a_wake_up_that_is_ignored_does_not_cost_the_next,
             nothing_lands_once_the_target_is_quiet,
+            nothing_is_read_once_the_target_is_quiet,
             an_idle_link_goes_quiet,
             missing_rights_are_the_first_cause,
             a_write_past_the_end_touches_nothing_outside
@@ -111,16 +112,26 @@ pub fn pages_land_before_the_slot_behind_them(mut rig: Rig) {
     }
 }
 
-pub fn a_slot_behind_reads_frees_their_source(mut rig: Rig) {
+pub fn reads_are_named_only_once_they_need_their_source_no_more(mut rig: Rig) {
     let (local, remote) = (rig.area(0, 64 << 10), rig.area(1, 64 << 10));
     let pages = rig.shuffled_pages(64);
-    let batch = Batch::Pages(grid(1024), &pages);
-    let wanted = expected(batch, &remote, &local);
-    rig.post(Direction::Read, batch, &local, &remote);
-    rig.signal();
-    remote.fill(&[0xee; 64 << 10]);
-    rig.complete();
-    assert!(local.bytes() == wanted);
+    let wanted = expected(Batch::Pages(grid(1024), &pages), &remote, &local);
+    let parts = Vec::from_iter(pages.chunks(rig.random.usize(1..=64)));
+    for (id, part) in (0..).zip(&parts) {
+        rig.post(Direction::Read, Batch::Pages(grid(1024), part), &local, &remote);
+        rig.links[0].name_posted(id);
+    }
+    let mut left = parts.len();
+    rig.until(|links| {
+        while let Some(id) = links[0].next_completed() {
+            for &[source, _] in parts[id as usize] {
+                write(remote.memory.span().skip(1024 * source as usize), &[0xee; 1024]);
+            }
+            left -= 1;
+        }
+        left == 0
+    });
+    assert!(local.bytes() == wanted && remote.bytes() == [0xee; 64 << 10]);
 }
 
 pub fn ranges_of_any_length_move_both_ways(mut rig: Rig) {
@@ -275,6 +286,24 @@ pub fn nothing_lands_once_the_target_is_quiet(mut rig: Rig) {
     assert!(rig.links[0].requests()[1] < rig.links[0].requests()[0]);
     rig.quieten(0);
     assert!(target.bytes() == [0xca; LEN]);
+}
+
+pub fn nothing_is_read_once_the_target_is_quiet(mut rig: Rig) {
+    const LEN: usize = 256 << 10;
+    let (local, remote) = (rig.area(0, LEN), rig.area(1, LEN));
+    let pages = rig.shuffled_pages(128);
+    let batch = Batch::Pages(grid(2048), &pages);
+    rig.post(Direction::Read, batch, &local, &remote);
+    rig.links[0].flush().unwrap();
+    rig.quieten(1);
+    remote.fill(&[0xca; LEN]);
+
+    while rig.links[0].flush().and(rig.links[0].poll()).is_ok() {
+        post(&mut rig.links[0], Direction::Read, batch, &local, &remote);
+        rig.network.tick();
+    }
+    rig.quieten(0);
+    assert!(local.bytes().chunks(64).all(|part| part != [0xca; 64]));
 }
 
 pub fn an_idle_link_goes_quiet(mut rig: Rig) {

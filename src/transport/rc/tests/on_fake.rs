@@ -55,6 +55,7 @@ impl Fakes {
                 receive_depth: pick(&[1, 2, 5, 32]),
                 bulk_slots: pick(&[1, 2, 3, 4, 9]),
                 bulk_slot_bytes: pick(&[2048, 5000, 16384]) as usize,
+                read_qps: Some(pick(&[1, 2, 5]) as usize),
                 ack_timeout: 4,
                 ..VerbsSettings::default()
             };

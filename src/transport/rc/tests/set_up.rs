@@ -106,6 +106,24 @@ fn eight_links_and_their_queues_fit_in_8_mib() {
 }
 
 #[test]
+fn the_queue_pairs_for_reads_follow_the_line_and_the_limits() {
+    let read_pairs = |change: &dyn Fn(&mut FakeSpec, &mut VerbsSettings)| {
+        let mut end = End::default();
+        change(&mut end.0, &mut end.1);
+        let fakes = pair(end, End::default());
+        Rig::new(&fakes, 0).signal();
+        Endpoint::new(fakes.nic(0)).unwrap().address().read_pairs
+    };
+    let at = |gbps| read_pairs(&|spec, _| spec.timing.line_gbps = gbps);
+    assert_eq!([0.0, 25.0, 100.0, 200.0, 400.0, 800.0, 1600.0].map(at), [1, 1, 2, 4, 8, 16, 16]);
+    assert_eq!(read_pairs(&|spec, _| spec.limits.max_reads_out = 8), 16);
+    assert_eq!(read_pairs(&|spec, _| spec.limits.max_queue_pairs = 512), 2);
+    assert_eq!(read_pairs(&|spec, _| spec.limits.max_completion_depth = 40), 1);
+    assert_eq!(read_pairs(&|_, settings| settings.qps = 4), 2);
+    assert_eq!(read_pairs(&|_, settings| settings.read_qps = Some(3)), 3);
+}
+
+#[test]
 fn ends_that_cannot_talk_say_why() {
     let spec = FakeSpec::default;
     let infiniband = FakeSpec { link_layer: LinkLayer::InfiniBand, ..spec() };

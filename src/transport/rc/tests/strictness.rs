@@ -75,7 +75,9 @@ fn inline_from_gpu_memory() {
 fn more_reads_than_the_peer_serves() {
     let fakes = Fakes::on(
         crate::sys::verbs::fake::FakeFabric::new(0),
-        [16, 1].map(|read_depth| (<_>::default(), VerbsSettings { read_depth, ..cramped() })),
+        [16, 1].map(|read_depth| {
+            (<_>::default(), VerbsSettings { read_depth, read_qps: Some(1), ..cramped() })
+        }),
     );
     let [a, b] = [0, 1].map(|end| Endpoint::new(fakes.nic(end)).unwrap());
     let addresses = [a.address(), EndpointAddress { reads_in: 16, ..b.address() }];
@@ -104,11 +106,10 @@ fn a_completed_write_may_not_have_landed() {
 }
 
 #[test]
-fn a_send_without_a_fence_overtakes_a_read() {
+fn a_send_overtakes_a_read() {
     assert!(sometimes(|mut rig| {
         let (local, remote) = (rig.area(0, 512), rig.area(1, 512));
         rig.post(Direction::Read, whole(512), &local, &remote);
-        rig.links[0].rdma.last_read = 0;
         rig.signal();
         remote.fill(&[0xee; 512]);
         rig.complete();
