@@ -1,8 +1,9 @@
 //! Criterion benches of the engine's parts, on the main thread.
 //!
-//! Two arguments replace them with a run for benches/compare: `pages` writes plans under callgrind,
-//! and `idle` prints the CPU time of engines with nothing to do.
+//! An argument replaces them with one run: `pages` writes plans under callgrind, `idle` prints the
+//! CPU time of engines with nothing to do, and `costs` what the timed simulation charges a poller.
 
+mod costs;
 mod verbs;
 
 use std::hint::black_box;
@@ -22,6 +23,7 @@ const PLAN_PAGES: usize = 81_920;
 fn main() {
     match std::env::args().nth(1).as_deref() {
         Some("pages") => verbs::count_pages(),
+        Some("costs") => costs::measure(),
         Some("idle") => idle(),
         _ => {
             let mut criterion = Criterion::default()

@@ -188,7 +188,7 @@ impl Default for VerbsSettings {
             relaxed_ordering: true,
             indirect_keys: true,
             qps: 1,
-            pack_below_bytes: 1024,
+            pack_below_bytes: 512,
             direct: false,
         }
     }

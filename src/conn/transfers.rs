@@ -117,7 +117,11 @@ impl Transfers {
                 Ok(Turn::Passed) => first_to_pass = first_to_pass.or(Some(id)),
                 Ok(Turn::Taken) | Err(_) => (work, first_to_pass) = (work + 1, None),
             }
-            self.ready.remove(&mut cx.ops, id);
+            // A fence follows its bytes at once. Behind those of all other transfers it would end
+            // them all together, and the line would stand idle until their callers had answered.
+            if !matches!(turn, Ok(Turn::Taken)) || cx.ops[id].progress.unissued_bytes > 0 {
+                self.ready.remove(&mut cx.ops, id);
+            }
             match turn {
                 Ok(_) => self.advance(cx, id),
                 Err(fault) => self.abort(cx, id, fault),

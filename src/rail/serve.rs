@@ -17,7 +17,7 @@ use crate::op::Context;
 use crate::op::gpus::{Gathered, Gpus};
 use crate::shared::{Notice, PeerState};
 use crate::wire::Broken;
-use crate::wire::bulk::{Head, Job, Kind, PASS_BYTES, Refusal, Staging};
+use crate::wire::bulk::{Fence, Head, Job, Kind, PASS_BYTES, Refusal, Staging};
 
 /// `Ok(None)` means that the GPU has more to take, and no room now.
 pub(super) type Served = Result<Option<()>, Refusal>;
@@ -95,26 +95,29 @@ fn pulling_gpu(peer: &PeerState, head: &Head, job: &Job) -> Option<u32> {
     }
 }
 
+/// `flushed` is the GPU that an earlier fence of the same slot has flushed, which does for this too.
 pub(super) fn fence(
     (peer, cx): (&PeerState, &mut Context),
     stages: &mut Stages,
-    job: &Job,
+    Fence { grant, region, export }: Fence,
+    flushed: &mut Option<u32>,
 ) -> Served {
-    if job.grant == Id::NONE {
+    if grant == Id::NONE {
         return Ok(Some(()));
     }
-    let window = peer.ledger.window(job.grant).ok_or(Refusal::Revoked)?;
+    let window = peer.ledger.window(grant).ok_or(Refusal::Revoked)?;
     match window.start.place {
+        Place::Gpu(gpu) if *flushed == Some(gpu) => Ok(Some(())),
         Place::Gpu(gpu) if peer.caps.can_write => {
-            cx.gpus.flush_nic_writes(gpu).map_err(|_| Refusal::Failed)
+            let served = cx.gpus.flush_nic_writes(gpu).map_err(|_| Refusal::Failed)?;
+            Ok(served.inspect(|()| *flushed = Some(gpu)))
         }
         // On one host a fence ends a read that the peer copied itself.
         _ if peer.caps.can_map && !window.rights.contains(Rights::READ) => Err(Refusal::Denied),
         Place::Gpu(_)
-            if job.stripe != 0
-                && peer.gpu_imports.mappings.is_stale(job.region, Some(job.stripe)) =>
+            if export != 0 && peer.gpu_imports.mappings.is_stale(region, Some(export)) =>
         {
-            stages.ask(cx, Notice::Export { peer: peer.id, region: job.region });
+            stages.ask(cx, Notice::Export { peer: peer.id, region });
             Err(Refusal::Unreachable)
         }
         _ => Ok(Some(())),

@@ -19,7 +19,7 @@ use crate::op::gpus::{Attempt, Gpus, Launch};
 use crate::shared::defects::{Defect, copied, reached};
 use crate::transport::{Lane, Link, MAX_SPANS};
 use crate::wire::Broken;
-use crate::wire::bulk::{Head, Job, Kind, PAYLOAD_ALIGN_BYTES};
+use crate::wire::bulk::{Fence, Head, Job, Kind, PAYLOAD_ALIGN_BYTES};
 
 const INDEX_AT: usize = size_of::<Head>() + size_of::<Job>();
 
@@ -45,6 +45,13 @@ pub(super) fn job(slot: Span, head: &Head) -> Result<(Job, Span), Broken> {
     copy_out(slot, size_of::<Head>(), job.as_mut_bytes())?;
     let rest = slot.skip(INDEX_AT);
     (head.index_bytes() <= rest.len).then(|| (job, rest.first(head.index_bytes()))).ok_or(Broken)
+}
+
+/// The fence with this number in a slot of them.
+pub(super) fn fence(slot: Span, number: usize) -> Result<Fence, Broken> {
+    let mut fence = Fence::new_zeroed();
+    copy_out(slot, size_of::<Head>() + number * size_of::<Fence>(), fence.as_mut_bytes())?;
+    Ok(fence)
 }
 
 /// Copies a request's index to the start of `into`.
@@ -127,10 +134,7 @@ pub(super) unsafe fn publish(
     // SAFETY: The caller vouches for the payload, and it fits behind the first `len` bytes.
     unsafe {
         match payload {
-            Payload::None => match (head.kind == Kind::Fence).then(|| link.one_sided()).flatten() {
-                Some(nic) => nic.publish_fence(len),
-                None => link.publish(Lane::Bulk, len),
-            },
+            Payload::None => link.publish(Lane::Bulk, len),
             Payload::Packed(span) => link.publish_with(Lane::Bulk, len, &[span]),
             Payload::Pieces(batch, from, _) => {
                 copied(batch.count(), bytes as u64);
@@ -152,6 +156,22 @@ pub(super) unsafe fn publish(
         }
     }
     true
+}
+
+/// Publishes as many leading fences as fit in `slot`, the link's vacant one, and returns how many.
+pub(super) fn publish_fences(link: &mut dyn Link, slot: Span, fences: &[Fence]) -> usize {
+    let count = fences.len().min((slot.len - size_of::<Head>()) / size_of::<Fence>());
+    let (head, mut len) = (Head::new(Kind::Fence, count as u32), 0);
+    for part in [head.as_bytes(), fences[..count].as_bytes()] {
+        // SAFETY: The vacant slot is ours to write, and both parts fit in it.
+        unsafe { slot.ptr.add(len).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+        len += part.len();
+    }
+    match link.one_sided() {
+        Some(nic) => nic.publish_fence(len),
+        None => link.publish(Lane::Bulk, len),
+    }
+    count
 }
 
 /// A copy on a GPU, which among many segments takes a launch in each of several calls.

@@ -151,15 +151,11 @@ impl Target {
             self.queue.push_back(Answer::Get { head, job, gathered: None });
             return Ok(Some(0));
         }
-        let (served, bytes) = if head.kind == Kind::Fence {
-            (fence((&lane.peer, cx), &mut lane.stages, &job), 0)
-        } else {
-            // The context is lent whole while the index is in use.
-            let mut index_copy = std::mem::take(&mut cx.index_copy);
-            let served = copy_in(lane, cx, (&head, &job), (slot, arrived), &mut index_copy);
-            cx.index_copy = index_copy;
-            served?
-        };
+        // The context is lent whole while the index is in use.
+        let mut index_copy = std::mem::take(&mut cx.index_copy);
+        let served = copy_in(lane, cx, (&head, &job), (slot, arrived), &mut index_copy);
+        cx.index_copy = index_copy;
+        let (served, bytes) = served?;
         let launch = lane.underway.launch;
         let (answer, bytes) = match served {
             Ok(None) => return Ok(None),
@@ -170,6 +166,33 @@ impl Target {
         };
         self.queue.push_back(answer);
         Ok(Some(bytes))
+    }
+
+    /// Serves a slot of fences. If one has to wait, all are served again.
+    pub fn take_fences(
+        &mut self,
+        lane: &mut BulkLane,
+        cx: &mut Context,
+        head: Head,
+        slot: Span,
+    ) -> Result<Option<u64>, Broken> {
+        let (before, count, mut flushed) = (self.queue.len(), head.count as usize, None);
+        if !(1..=MAX_UNANSWERED - before).contains(&count) {
+            return Err(Broken);
+        }
+        for number in 0..count {
+            let asked = slots::fence(slot, number)?;
+            let answer = match fence((&lane.peer, cx), &mut lane.stages, asked, &mut flushed) {
+                Ok(Some(())) => Answer::Ack { launch: None, grant: asked.grant, is_lazy: false },
+                Ok(None) => {
+                    self.queue.truncate(before);
+                    return Ok(None);
+                }
+                Err(refusal) => Answer::Refuse(refusal),
+            };
+            self.queue.push_back(answer);
+        }
+        Ok(Some(0))
     }
 
     /// Sends the answers that are due.

@@ -1,7 +1,8 @@
 //! Slots of the bulk lane, one to a slot.
 //!
 //! A slot starts with a [`Head`]. A request goes on with a [`Job`] and the index of its batch. A
-//! payload comes last, packed. Requests are answered in order, so nothing is numbered.
+//! payload comes last, packed. A slot of [`Fence`]s lists nothing else, and each is a request.
+//! Requests are answered in order, so nothing is numbered.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
@@ -36,7 +37,7 @@ pub(crate) enum Kind {
     Pull,
     /// Answer with `Data` gathered from the grant.
     Get,
-    /// Make what has arrived visible. If it names a grant, check that the grant is live.
+    /// `count` of [`Fence`].
     Fence,
     /// The oldest `count` unanswered requests succeeded.
     Ack,
@@ -144,13 +145,22 @@ pub(crate) struct Job {
     /// Of a `Pull`: the exported region, and where the batch's offsets count from in it.
     pub region: Id,
     pub region_offset: u64,
-    /// Of a `Pull`: the number under which its sender would recall it. Of a `Fence` that ends
-    /// a read from an exported region: the number of that export.
+    /// Of a `Pull`: the number under which its sender would recall it.
     pub stripe: u64,
     /// Unless the index lists ranges.
     pub grid: Grid,
     /// Only of a `Pull` of pages into a GPU.
     pub repeat: Repeat,
+}
+
+/// Make what has arrived visible. If it names a grant, check that the grant is live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Fence {
+    pub grant: Id,
+    /// If it ends a read from an exported region: the region, and the number of that export.
+    pub region: Id,
+    pub export: u64,
 }
 
 impl Job {

@@ -53,7 +53,7 @@ fn move_both_ways(side: &mut Side, pieces: &[Piece], plan: Option<&Plan>, skew: 
     let (ours, theirs) = (side.memory(), side.their_memory());
     let is_packed = side.setup.transport == Transport::Verbs
         && pieces.len() > 4
-        && bytes / (pieces.len() as u64) < 1024;
+        && bytes / (pieces.len() as u64) < 512;
     for (token, best) in
         [(write, best_path(side, ours, theirs)), (read_back, best_path(side, theirs, ours))]
     {

@@ -381,7 +381,15 @@ fn slot(input: &mut Input<'_>) -> Vec<u8> {
     let mut head = Head::new(kind, (input.byte() % 5).into());
     [head.ranges, head.lazy, head.streaming] = [8, 16, 32].map(|bit| choice & bit != 0);
     let mut rest = Vec::new();
-    let payload_bytes = if matches!(kind, Put | PutExported | DataExported | Pull | Get | Fence) {
+    let payload_bytes = if kind == Fence {
+        for _ in 0..head.count {
+            let (grant, region) = (first_id(input.byte()), first_id(input.byte()));
+            rest.extend(
+                crate::wire::bulk::Fence { grant, region, export: input.number() }.as_bytes(),
+            );
+        }
+        0
+    } else if matches!(kind, Put | PutExported | DataExported | Pull | Get) {
         let (grant, region) = (first_id(input.byte()), first_id(input.byte()));
         let [offset, region_offset, source, destination, source_stride, destination_stride, len] =
             std::array::from_fn(|_| input.number());

@@ -9,7 +9,9 @@ const FEWEST_SEEDS: u64 = 400;
 
 const TIME: Duration = Duration::from_secs(20);
 
-const EVENTS: [&str; 28] = [
+const EVENTS: [&str; 30] = [
+    "answer ahead of a read",
+    "fences in one slot",
     "table of keys",
     "short part",
     "staged gather",
@@ -116,12 +118,12 @@ fn the_seeds_of_rare_hangs_pass() {
 fn a_defect_in_the_worker_is_noticed() {
     // The search starts at a seed that is known to work, so that it is usually short.
     let defects = [
-        (Defect::HastyRevocation, 46),
+        (Defect::HastyRevocation, 50),
         (Defect::NoQuiesce, 667),
-        (Defect::EarlyResend, 502),
-        (Defect::NoFence, 138),
-        (Defect::HastySuccess, 20),
-        (Defect::NoRecall, 137),
+        (Defect::EarlyResend, 526),
+        (Defect::NoFence, 141),
+        (Defect::HastySuccess, 26),
+        (Defect::NoRecall, 219),
         (Defect::EndlessFailover, 0),
         (Defect::NoReplay, 46),
     ];

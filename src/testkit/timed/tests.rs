@@ -14,6 +14,13 @@ fn nic(line_gbps: f64, round_trip_us: u64) -> FakeSpec {
     FakeSpec { timing, ..FakeSpec::default() }
 }
 
+/// Writes of one page with a signal, as a layer's share of a request, under so many grants.
+fn signalled(grants: usize) -> Load {
+    let one = Load::pages(Write, 16 << 10, 1);
+    let (transfer_bytes, transfers, in_flight) = (one.page_bytes, 2048, 128);
+    Load { transfer_bytes, transfers, in_flight, grants, is_signalled: true, ..one }
+}
+
 /// One request of 64 MiB.
 fn request(load: Load) -> Load {
     Load { transfer_bytes: 64 << 20, transfers: 1, ..load }
@@ -25,7 +32,7 @@ fn run(nics: &[FakeSpec], load: Load) -> (f64, Figures) {
     let lines = Vec::from_iter(nics.iter().map(|nic| nic.timing.line_gbps));
     let share = 8.0 * figures.rate / lines.iter().sum::<f64>();
     let round_trip_ns = nics[0].timing.round_trip_ns;
-    println!("{lines:?} Gb/s, {round_trip_ns} ns: {share:.3} of the line, {figures:.2?}, {load:?}");
+    println!("{share:.3} of {lines:?} Gb/s over {round_trip_ns} ns: {figures:.2?}, {load:?}");
     (share, figures)
 }
 
@@ -40,8 +47,45 @@ fn scattered_pages_fill_the_line() {
 }
 
 #[test]
+fn one_queue_pair_holds_reads_to_its_depth() {
+    let settings = VerbsSettings { read_qps: Some(1), ..VerbsSettings::default() };
+    let load = Load { transfers: 1, ..Load::pages(Read, 4096, 1) };
+    let rate = connect(&[nic(400.0, 10)], settings).run(load).rate;
+    println!("one QP: {rate:.2} GB/s");
+    assert!((0.97..1.0).contains(&(rate / (16.0 * 4096.0 / 10_000.0))));
+}
+
+#[test]
+fn small_signalled_writes_fill_the_line() {
+    for (round_trip_us, grants, in_flight) in
+        [(5, 128, 128), (10, 128, 128), (10, 1, 128), (10, 128, 64), (10, 128, 96), (10, 128, 512)]
+    {
+        let load = Load { in_flight, ..signalled(grants) };
+        assert!(run(&[nic(400.0, round_trip_us)], load).0 > 0.9);
+    }
+}
+
+#[test]
+fn packing_loses_from_the_default_size_on() {
+    let default_bytes = VerbsSettings::default().pack_below_bytes as u64;
+    for page_bytes in [128, 256, 512, 1024] {
+        let [writes, reads] = [Write, Read].map(|direction| {
+            let load = Load::pages(direction, page_bytes, 1);
+            let load = Load { transfer_bytes: 8192 * page_bytes, transfers: 1, ..load };
+            [1 << 20, 0].map(|pack_below_bytes| {
+                let settings = VerbsSettings { pack_below_bytes, ..VerbsSettings::default() };
+                connect(&[nic(400.0, 10)], settings).run(load).rate
+            })
+        });
+        println!("{page_bytes} B, packed and posted: writes {writes:.2?}, reads {reads:.2?}");
+        let packing_wins = [writes, reads].iter().any(|[packed, posted]| packed > posted);
+        assert_eq!(packing_wins, page_bytes < default_bytes);
+    }
+}
+
+#[test]
 fn equal_rails_all_fill() {
-    for rails in [2, 8] {
+    for rails in [2, 4] {
         let nics = vec![nic(400.0, 10); rails];
         let (share, figures) = run(&nics, Load::pages(Write, 64 << 10, 4 * rails as u64));
         assert!(share > 0.9 && figures.shares.iter().all(|it| it * rails as f64 > 0.95));

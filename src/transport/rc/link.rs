@@ -31,6 +31,10 @@ const POLL_BATCH: usize = 32;
 /// An immediate holds the message lane's credits in its low half, the bulk lane's in its high one.
 const BULK_CREDIT_SHIFT: u32 = 16;
 
+/// A bulk slot this long takes longer to copy than a doorbell does. It leaves at once, and so does
+/// its credit, so that the two ends copy at the same time and not in turns.
+const LONG_SLOT_BYTES: usize = 16 << 10;
+
 /// What a link holds of the NIC, in the order in which it is given back.
 pub(super) struct Hardware {
     pub queues: Box<dyn Queues>,
@@ -313,7 +317,8 @@ impl Link for VerbsLink {
         self.outboxes[lane].publish(&mut self.sends[lane], len, credits);
         if self.fault.is_some() {
             self.sends[lane].discard();
-        } else if self.sends[lane].is_chain_full()
+        } else if len >= LONG_SLOT_BYTES
+            || self.sends[lane].is_chain_full()
             || self.outboxes[lane].waits_for_doorbell(&self.sends[lane])
         {
             self.ring(lane);
@@ -331,7 +336,13 @@ impl Link for VerbsLink {
 
     #[inline]
     fn release(&mut self, lane: Lane) {
+        let is_long =
+            lane == Lane::Bulk && self.arrived(lane).is_some_and(|it| it.len >= LONG_SLOT_BYTES);
         self.inboxes[lane as usize].release();
+        if is_long && self.inboxes[BULK].is_due() {
+            self.return_credits();
+            self.ring(MESSAGE);
+        }
     }
 
     #[inline]

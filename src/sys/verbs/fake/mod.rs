@@ -250,7 +250,10 @@ impl FakeFabric {
     pub fn break_pair(&self, name: &str) {
         let mut state = self.state();
         if let Some(set) = state.random_set(name) {
-            let pairs = state.sets[set].pairs.clone();
+            // The peer may have had fewer, and then the last are not in use.
+            let mut pairs = state.sets[set].pairs.clone();
+            let unused = pairs.clone().skip(1).find(|&pair| state.pairs[pair].path.is_none());
+            pairs.end = unused.unwrap_or(pairs.end);
             let pair = state.random.usize(pairs);
             state.fail_responder(pair);
         }
