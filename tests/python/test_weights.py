@@ -7,7 +7,6 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import safetensors.torch
 import torch
 from conftest import PATIENCE_S
 
@@ -350,6 +349,8 @@ def test_only_tensors_that_came_twice_running_are_held_and_release_frees_them(li
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_safetensors_are_sent_from_a_file_an_index_or_a_folder(link, tmp_path, device):
+    import safetensors.torch
+
     first = {"odd": noise(3, dtype=torch.uint8), "w": noise(64, 512, dtype=torch.bfloat16)}
     second = {"fp8": noise(7, dtype=torch.float8_e4m3fn), "empty": noise(0, 2), "scalar": noise()}
     for name, state in {"a": first, "b": second, "consolidated": first | second}.items():

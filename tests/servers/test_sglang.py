@@ -150,6 +150,23 @@ def test_a_start_without_the_plugin_is_refused(tmp_path):
     assert "plugin has not taken its Mooncake backend over" in server.log()
 
 
+def test_decode_frees_its_pages_by_itself_if_prefills_half_is_missing(tmp_path):
+    model, env = tiny_model(tmp_path, "llama"), {"SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "10"}
+    roles = [Server(tmp_path, mode, model=model, env=env) for mode in ("prefill", "decode")]
+    with running(*roles) as (prefill, decode):
+        expected, room = route(prefill, decode, B), prefill.room()
+        assert len(expected) == 8
+        assert "prefill half did not come within 10 s" in decode.generate(A, **room)
+        decode.wait_until_free()
+        assert "did not come" in prefill.generate(A, **room)
+
+        room = prefill.room()
+        assert "timed out" in prefill.generate(A, **room)
+        assert "prefill half has ended" in decode.generate(A, **room)
+        decode.wait_until_free()
+        assert route(prefill, decode, B) == expected
+
+
 def test_a_soak_gives_no_wrong_token_and_leaks_no_page(tmp_path):
     model, pick = tiny_model(tmp_path, "llama"), random.Random(0)
     prompts = [story(seed, 1 + seed % 9) for seed in range(20)]
