@@ -187,6 +187,11 @@ def test_a_wait_that_runs_out_changes_nothing_at_either_end(threads):
         ]
 
 
+def test_a_sender_is_reached_at_what_it_advertises():
+    with Sender(advertise="localhost") as sender, Receiver(sender.address) as receiver:
+        assert sender.address.startswith("localhost:") and len(receiver.engine.peers()) == 1
+
+
 def test_ranks_that_send_different_versions_are_refused(threads):
     into = filled(0)
     with Sender() as a, Sender() as b, Receiver([a.address, b.address]) as receiver:

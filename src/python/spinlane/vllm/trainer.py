@@ -19,7 +19,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from vllm.distributed.weight_transfer import WeightTransferTrainerFactory, base
-from vllm.utils.network_utils import get_ip, join_host_port
+from vllm.utils.network_utils import get_ip
 
 from .. import InputError, PeerError
 from ..weights import Sender, Shard
@@ -57,7 +57,8 @@ class SpinlaneTrainerWeightTransferEngine(base.TrainerWeightTransferEngine):
         self._is_shared = senders != {0}
         self._sender = None
         if self.rank in senders:
-            self._sender = Sender(info.listen or join_host_port(get_ip(), 0), **info.settings)
+            where = {} if info.listen else {"advertise": get_ip()}
+            self._sender = Sender(info.listen, **where | info.settings)
         addresses = [self._sender and self._sender.address]
         if self._is_shared:
             ours, addresses = addresses[0], [None] * torch.distributed.get_world_size()

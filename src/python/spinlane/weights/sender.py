@@ -60,13 +60,16 @@ class _Catalog(NamedTuple):
 class Sender:
     """One rank of a trainer. Servers reach it at `address`.
 
-    `listen` is this host's address and a port, or 0 for any. The first `send` waits until `servers`
-    have connected. `settings` go to the Engine.
+    `listen` is this host's address and a port, or 0 for any. With neither it nor `advertise`, only
+    this host can connect. The first `send` waits until `servers` have. `settings` go to the Engine.
     """
 
-    def __init__(self, listen: str = "127.0.0.1:0", *, servers: int = 1, **settings: Any) -> None:
+    def __init__(self, listen: str | None = None, *, servers: int = 1, **settings: Any) -> None:
         if operator.index(servers) < 1:
             raise InputError(f"servers is {servers}, and must be at least 1")
+        keys = ("SPINLANE_LISTEN", "SPINLANE_ADVERTISE")
+        if not (listen or settings.get("advertise") or any(map(os.environ.get, keys))):
+            listen = "127.0.0.1:0"
         self.engine = Engine(listen=listen, **{"depth": DEPTH, **settings})
         self.engine.fileno()
         self.address = str(self.engine.address)
