@@ -10,9 +10,9 @@ use super::dial::{ConnectionInfo, Dial};
 use super::failure::{Failure, Outcome, Status};
 use super::initiator::{RequestId, Run};
 use super::stream::Note;
-use super::target::{Registration, Registry};
+use super::target::Registry;
 use super::transfer::{Key, Transfer};
-use crate::{Engine, PeerEvent, PeerId, Result};
+use crate::{Engine, PeerEvent, PeerId, Region, Result};
 
 /// The way to an agent whose metadata is loaded.
 ///
@@ -153,15 +153,15 @@ impl Agent {
         !self.routes.values().any(has_jobs) && self.channels.values().all(Channel::is_flushed)
     }
 
-    pub fn register(&mut self, address: u64, registration: Registration) -> Key {
+    pub fn register(&mut self, address: u64, region: Region) -> Key {
         let key = self.next_id();
-        self.registry.insert(key, registration);
+        self.registry.insert(key, region);
         self.starts.insert(key, (self.name.clone(), address));
         key
     }
 
     /// From now on it gets no new grant and no new operation.
-    pub fn withdraw(&mut self, key: Key) -> Outcome<Registration> {
+    pub fn withdraw(&mut self, key: Key) -> Outcome<Region> {
         self.unload(key);
         self.registry.remove(&key).ok_or_else(|| unknown("the registration"))
     }

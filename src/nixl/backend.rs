@@ -15,9 +15,8 @@ use super::agent::Agent;
 use super::dial::{self, ConnectionInfo};
 use super::failure::{Outcome, Status, abort_if_leaked};
 use super::initiator::RequestId;
-use super::target::Registration;
 use super::transfer::{Group, Key, Piece, Transfer};
-use crate::{Builder, Drive, Engine, Notifier, Rights};
+use crate::{Builder, Drive, Engine, Notifier};
 
 /// How often a wait looks for what is no news of the engine's, such as a deadline.
 const TICK: Duration = Duration::from_millis(500);
@@ -136,21 +135,13 @@ impl Backend {
     /// The memory stays valid until it has been deregistered, or the back end closed.
     pub unsafe fn register(&self, address: u64, len: u64) -> Outcome<Key> {
         // SAFETY: The caller vouches for the memory, and both of those wait until it is quiet.
-        let (region, rights) = unsafe {
-            match self.engine.register(address as *mut u8, len, ()) {
-                Ok(region) => (region, Rights::READ | Rights::WRITE),
-                Err(error) => {
-                    let region = self.engine.register_read_only(address as *const u8, len, ());
-                    (region.map_err(|_| error)?, Rights::READ)
-                }
-            }
-        };
-        Ok(self.agent().register(address, Registration { region, rights }))
+        let mut regions = unsafe { self.engine.register_each(&[(address as *mut u8, len)], ()) }?;
+        Ok(self.agent().register(address, regions.remove(0)))
     }
 
     /// Returns once neither a peer nor a request can touch the memory.
     pub fn deregister(&self, key: Key) -> Outcome {
-        let Registration { region, .. } = self.agent().withdraw(key)?;
+        let region = self.agent().withdraw(key)?;
         self.wait_until_quiet(|agent| agent.stop_users(key));
         abort_if_leaked(region.close(Duration::MAX));
         self.agent().forget_grants(key);

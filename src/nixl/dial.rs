@@ -22,7 +22,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(10);
 pub fn listening(builder: Builder) -> Result<Builder> {
     let configuration = builder.configuration()?;
     let is = |key, value| configuration.settings().iter().any(|s| s.key == key && s.value == value);
-    if !is("listen", "none") {
+    if !is("listen", "none") || !is("advertise", "auto") {
         return Ok(builder);
     }
     let is_open = is("secret", "(set)") || is("insecure", "true");
@@ -44,11 +44,12 @@ pub struct ConnectionInfo {
 
 impl ConnectionInfo {
     pub fn new(engine: &Engine, instance: u64) -> Self {
-        let mut address = engine.local_address().expect("the engine listens");
-        if address.ip().is_unspecified() {
-            address.set_ip(host());
-        }
-        Self { instance, address: address.to_string() }
+        let advertised = engine.advertised_address().expect("the engine listens");
+        let address = match advertised.parse::<SocketAddr>() {
+            Ok(any) if any.ip().is_unspecified() => SocketAddr::new(host(), any.port()).to_string(),
+            _ => advertised.into(),
+        };
+        Self { instance, address }
     }
 }
 

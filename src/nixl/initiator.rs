@@ -205,7 +205,7 @@ impl Initiator {
             true => port.submit(Write::plan(local, remote, &part.plan).tag(id)),
             false => port.submit(Read::plan(remote, local, &part.plan).tag(id)),
         };
-        match registry.get(&part.local).map(|local| &local.region).map(submit) {
+        match registry.get(&part.local).map(submit) {
             Some(Ok(token)) => {
                 run.running.insert(token, (index, number));
                 run.unissued.pop();

@@ -8,12 +8,7 @@ use super::stream::{Note, Stream};
 use super::transfer::Key;
 use crate::{Grant, Peer, Region, Rights};
 
-pub struct Registration {
-    pub region: Region,
-    pub rights: Rights,
-}
-
-pub type Registry = HashMap<Key, Registration>;
+pub type Registry = HashMap<Key, Region>;
 
 #[derive(Default)]
 pub struct Target {
@@ -36,7 +31,9 @@ impl Target {
                 return true;
             }
             let grant = match registry.get(&key) {
-                Some(it) => peer.grant(&it.region, it.rights).map_err(|error| error.to_string()),
+                Some(region) => {
+                    peer.grant(region, rights(region)).map_err(|error| error.to_string())
+                }
                 None => Err("it has deregistered the memory".into()),
             };
             let descriptor = grant.as_ref().map(|grant| grant.descriptor().to_bytes());
@@ -50,4 +47,8 @@ impl Target {
     pub fn forget(&mut self, key: Key) {
         self.grants.remove(&key);
     }
+}
+
+fn rights(region: &Region) -> Rights {
+    if region.is_read_only() { Rights::READ } else { Rights::READ | Rights::WRITE }
 }

@@ -69,6 +69,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(local::copy, module)?)?;
     module.add_function(wrap_pyfunction!(local::reduce, module)?)?;
     module.add_function(wrap_pyfunction!(nixl::nixl_calls, module)?)?;
+    module.add_function(wrap_pyfunction!(nixl::start_log, module)?)?;
     module.add_function(wrap_pyfunction!(token::wait_any, module)?)?;
     module.add_function(wrap_pyfunction!(view::buffer_address, module)?)?;
     let close_all = wrap_pyfunction!(runtime::close_all, module)?;

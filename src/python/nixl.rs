@@ -4,9 +4,14 @@ use pyo3::prelude::*;
 
 use super::background::Background;
 
-/// The address of the functions that the plugin calls. Their log records now reach Python.
+/// Has the log records of this process reach Python. A forked child must call it for itself.
 #[pyfunction]
-pub fn nixl_calls(py: Python<'_>) -> PyResult<usize> {
-    Background::start(py)?;
-    Ok(std::ptr::from_ref(&crate::nixl::CALLS).expose_provenance())
+pub fn start_log(py: Python<'_>) -> PyResult<()> {
+    Background::start(py).map(drop)
+}
+
+/// The address of the functions that the plugin calls.
+#[pyfunction]
+pub fn nixl_calls() -> usize {
+    std::ptr::from_ref(&crate::nixl::CALLS).expose_provenance()
 }

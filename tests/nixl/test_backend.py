@@ -368,6 +368,13 @@ def test_an_agent_that_has_gone_or_has_another_secret_is_refused(errors, caplog)
     refused(Side(secret="wrong", listen="127.0.0.1:0"), successor.card(), "secret")
 
 
+def test_the_metadata_has_the_advertised_address():
+    one, other = Side(), Side(advertise="localhost")
+    assert re.search(rb"localhost:\d+", other.card()[0])
+    one.meet(other.card())
+    assert_moves(one, other, "READ", [1], [2])
+
+
 def test_bad_settings_and_memory_are_named(errors, caplog):
     with pytest.raises(errors.nixlBackendError):
         Side(transprot="tcp")

@@ -53,6 +53,16 @@ def test_a_child_process_has_it_beside_nixls_own_plugins():
     assert "INFO: NIXL agent name listens at 127.0.0.1:" in done.stderr
 
 
+def test_a_forked_child_has_it_and_logs_its_failures():
+    program = """
+import os
+if os.fork() == 0:
+    agent().create_backend("SPINLANE", {"transprot": "tcp"})
+os.wait()
+"""
+    assert "the nearest is `transport`" in python(*LAUNCHER, "-c", AGENT + program).stderr
+
+
 def test_the_programs_own_sitecustomize_runs_and_nothing_else_is_imported(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("mark = 7")
     program = "import sys, sitecustomize as s; print(s.mark, 'spinlane' in sys.modules)"

@@ -46,7 +46,9 @@ def assert_well(pair):
     """No block is held, and the next request is loaded intact."""
     pair.decode.wait_until_free()
     before = loads(pair)
-    assert complete(pair, B, B_TOKENS) == pair.b
+    # Once it has lost a server twice, vLLM declines its requests for some seconds.
+    answers = (complete(pair, B, B_TOKENS) for _ in range(100))
+    assert next(answer for answer in answers if answer != 500) == pair.b
     until(lambda: loads(pair) > before, "the load to be counted", 50)
     pair.prefill.wait_until_free()
 

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from .._errors import ConfigError
-from .._native import nixl_calls
+from .._native import nixl_calls, start_log
 
 NAME = "SPINLANE"
 
@@ -76,6 +76,7 @@ def _install(api: ModuleType) -> str | None:
     refusal = cause and f"the NIXL back end {NAME} does not load: {cause}"
     _guard(api.nixl_agent, refusal)
     if not refusal:
+        start_log()
         for library in libraries:
             _add_to(library)
     return refusal
@@ -124,8 +125,10 @@ def _guard(agent: Any, refusal: str | None) -> None:
 
     @functools.wraps(create_backend)
     def checked_create(self: Any, backend: str, *arguments: Any, **keywords: Any) -> Any:
-        if backend == NAME and (cause := refusal or _unsafe_caller()):
-            raise ConfigError(cause)
+        if backend == NAME:
+            if cause := refusal or _unsafe_caller():
+                raise ConfigError(cause)
+            start_log()
         return create_backend(self, backend, *arguments, **keywords)
 
     agent.__init__, agent.create_backend = checked_start, checked_create
