@@ -14,7 +14,7 @@ PUBLIC_API = .ci/public-api.py $(TARGET)/doc/spinlane
 COMPARE = .cache/bench/venv/bin/python -m benches.compare
 
 .PHONY: help demo test test-host test-loom test-verbs test-verbs-ci test-gpu lint
-.PHONY: test-mlx5 test-mlx5-current test-dlopen test-valgrind bindings
+.PHONY: test-efa test-efa-current count-efa test-mlx5 test-mlx5-current test-dlopen test-valgrind bindings
 .PHONY: install-c header test-c test-python test-servers test-servers-ci public-api
 .PHONY: bench bench-gpu test-nixl wheel
 .NOTPARALLEL:
@@ -25,10 +25,12 @@ VALGRIND_TESTS = every_seed every_target waiting_receives_end read_in_part trans
 
 help:
 	@echo 'make demo       move a KV cache between two processes, and verify it'
-	@echo 'make test       test-host, test-c, test-loom and test-mlx5, which need no device'
+	@echo 'make test       test-host, test-c, test-loom, test-mlx5 and test-efa, which need no device'
 	@echo 'make test-verbs  the RDMA tests on the NICs of this machine, or else on Soft-RoCE in a guest'
 	@echo 'make test-mlx5  the RDMA tests through libmlx5, on an emulated NIC'
 	@echo 'make test-mlx5-current  the same as RoCE, on the newest rdma-core or that in RDMA_CORE'
+	@echo 'make test-efa   the RDMA tests through libefa, on an emulated NIC; also test-efa-current'
+	@echo 'make count-efa  the instructions that a page takes there'
 	@echo 'make test-dlopen  the command with verbs-dlopen: on the emulated NIC, and with no libibverbs'
 	@echo 'make test-valgrind  tests of the core under memcheck; takes TESTS'
 	@echo 'make test-gpu   the tests that need a GPU'
@@ -48,7 +50,7 @@ demo:
 	@.ci/setup build
 	$(CARGO) run --locked --release $(FEATURES) -- demo
 
-test: test-host test-c test-loom test-mlx5
+test: test-host test-c test-loom test-mlx5 test-efa
 
 # An integration test spins in two processes, so they run one at a time.
 test-host:
@@ -107,6 +109,22 @@ test-mlx5-current:
 	@.ci/setup build rdma-core
 	$(CARGO) test --locked $(DLOPEN) --features testkit,capi --test verbs_layout
 	EMULATED_NIC_ROCE=1 .ci/test-verbs --emulated $(DLOPEN) --features testkit,capi
+
+test-efa:
+	@.ci/setup build
+	EMULATED_NIC_EFA=read .ci/test-verbs --emulated $(FEATURES) --features testkit,capi
+	EMULATED_NIC_EFA=send tests/emulated-nic/run $(CARGO) test --locked $(FEATURES) --features testkit,capi \
+		--test conformance -- --ignored transfers::on_verbs abort::on_verbs --test-threads=1
+
+test-efa-current: export RDMA_CORE ?= $(CURDIR)/.cache/rdma-core
+test-efa-current:
+	@.ci/setup build rdma-core
+	$(CARGO) test --locked $(DLOPEN) --features testkit,capi --lib efadv
+	EMULATED_NIC_EFA=write .ci/test-verbs --emulated $(DLOPEN) --features testkit,capi
+
+count-efa:
+	@.ci/setup build valgrind
+	benches/count-efa
 
 test-dlopen:
 	@.ci/setup build

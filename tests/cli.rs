@@ -496,7 +496,7 @@ mod on_verbs {
 
     #[test]
     #[ignore = "needs the emulated NIC"]
-    fn an_emulated_nic_that_fails_its_self_test_is_an_error() {
+    fn an_emulated_nic_that_fails_its_self_test_is_an_error_on_mlx5() {
         let _turn = turn();
         let order = |words: &str| {
             assert!(Command::new("test-link").args(words.split(' ')).status().unwrap().success());

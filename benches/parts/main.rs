@@ -2,8 +2,10 @@
 //!
 //! An argument replaces them with one run: `pages` writes plans under callgrind, `idle` prints the
 //! CPU time of engines with nothing to do, and `costs` what the timed simulation charges a poller.
+//! benches/count-efa has two more.
 
 mod costs;
+mod efa;
 mod verbs;
 
 use std::hint::black_box;
@@ -24,6 +26,7 @@ fn main() {
     match std::env::args().nth(1).as_deref() {
         Some("pages") => verbs::count_pages(),
         Some("costs") => costs::measure(),
+        Some(mode @ ("efa-write" | "efa-read")) => efa::count_pages(mode == "efa-write"),
         Some("idle") => idle(),
         _ => {
             let mut criterion = Criterion::default()

@@ -44,7 +44,8 @@ pub(super) fn choose(
     let (route, caps) = (transfer.route, peer.current_caps());
     let allows = |path: Path| forbidden(peer, settings, transfer) & path.bit() == 0;
     let [from_gpu, to_gpu] = route.are_on_gpu();
-    let direct = if caps.can(route.direction) {
+    let direct = if caps.can(route.direction) || caps.writes_by_reading() {
+        let method = if caps.can(route.direction) { Method::Post } else { Method::Rendezvous };
         let path = if from_gpu || to_gpu { Path::GpuDirect } else { Path::Rdma };
         let shortest = transfer.shape.map_or(transfer.bytes, |shape| shape.shortest_bytes);
         let is_packing_better = has_small_pieces(transfer, settings.verbs.pack_below_bytes);
@@ -53,7 +54,7 @@ pub(super) fn choose(
             && !is_delivered_by_cpu(&route, shortest);
         let nics = if is_wanted { keyed_nics(peer, &route) } else { Some([0; 2]) };
         let Some(nics) = nics else { return Ok(None) };
-        (!nics.contains(&0)).then_some((Method::Post, path))
+        (!nics.contains(&0)).then_some((method, path))
     } else if caps.can_map {
         let path = if from_gpu { Path::CudaIpc } else { Path::Mapped };
         let is_wanted = (to_gpu || !from_gpu) && allows(path);
@@ -75,7 +76,8 @@ pub(super) fn choose(
 pub(super) fn forbidden(peer: &PeerState, settings: &Settings, transfer: &Transfer) -> u8 {
     let Transfer { route, forbidden, .. } = *transfer;
     let needs_gpudirect = settings.require_gpudirect
-        && peer.current_caps().has_rdma()
+        // Only links of NICs are.
+        && peer.current_caps().is_replaceable
         && (route.local.start.place != Place::Host || route.remote.on_gpu);
     forbidden | if needs_gpudirect { Path::Packed.bit() } else { 0 }
 }
@@ -154,6 +156,7 @@ pub(super) fn budget(
     let share = share_bytes.unwrap_or(STRIPE_BYTES);
     let (bytes, index_bytes) = match (method, route.direction) {
         (Method::Post, _) => (share.min(max_piece_bytes), POST_INDEX_BYTES),
+        (Method::Rendezvous, _) => (share.min(max_piece_bytes), slot.min(POST_INDEX_BYTES)),
         (Method::Pack, Direction::Write) => (share.min(slot as u64), slot),
         (Method::Pack, Direction::Read) => (share.min(slot as u64), slot.min(MAX_GET_INDEX_BYTES)),
         _ if route.are_on_gpu() == [false, false] => (PASS_BYTES, slot),

@@ -15,7 +15,7 @@ use crate::error::Fault;
 use crate::memory::batch::Batch;
 use crate::op::{Context, Method, OpId};
 use crate::rail::{MAX_STRIPES, Order, RailHandle, Report, Stripe};
-use crate::shared::defects::reached;
+use crate::shared::defects::{Defect, reached};
 use crate::shared::{MAX_RAILS, PeerState, bits};
 use crate::wire::Broken;
 use crate::wire::bulk::{PASS_BYTES, Staging};
@@ -412,7 +412,10 @@ impl Rails {
                 if op.fault.is_none() || cx.now < op.progress.detach_at || carried.is_detaching {
                     continue;
                 }
-                if carried.stripe.method != Method::Post {
+                let method = carried.stripe.method;
+                if !method.is_rdma()
+                    || (method == Method::Rendezvous && Defect::HastyCancel.is_on())
+                {
                     carried.is_detaching = true;
                     self.order(place, Order::Detach(number));
                     work += 1;

@@ -7,6 +7,9 @@
 //! `Drain`. It issues nothing more under the grant, sends a fence down each rail, and on their
 //! answers says `Confirm`. If that takes longer than the grace period we shut the rails, which needs
 //! no help. A rail that we open after the `Revoke` is no danger, as the peer reads the two in order.
+//!
+//! A NIC that cannot write is a danger only to a grant that it may read. Of any other the peer is
+//! merely told.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -27,7 +30,10 @@ pub(super) struct Revocations {
     /// Ours that are not quiet yet, each with when it was taken.
     pending: VecDeque<(Id, u64)>,
     taken: u64,
-    quiescing: Option<Round>,
+    /// Those that the peer's NIC has nothing to do with, which have no number.
+    unexposed: VecDeque<Id>,
+    /// With how many of those it is for.
+    quiescing: Option<(Round, usize)>,
     /// Whether the peer has to hear of them.
     tells_peer: bool,
     /// Indices to tell the peer of, and by index the last grant, or 0 if it is not among them.
@@ -59,6 +65,11 @@ impl Revocations {
         Self {
             pending: VecDeque::with_capacity(max_grants),
             taken: 0,
+            unexposed: VecDeque::with_capacity(if peer.caps.writes_by_reading() {
+                told
+            } else {
+                0
+            }),
             quiescing: None,
             tells_peer,
             unsent: VecDeque::with_capacity(told),
@@ -80,12 +91,15 @@ impl Revocations {
 
     #[inline]
     pub fn are_settled(&self) -> bool {
-        self.pending.is_empty() && self.their_fenced == self.their_asked
+        self.pending.is_empty()
+            && self.unexposed.is_empty()
+            && self.their_fenced == self.their_asked
     }
 
     #[inline]
     pub fn have_frames(&self) -> bool {
-        self.tells_peer && (self.asked < self.taken || self.their_confirmed < self.their_fenced)
+        let has_news = self.asked < self.taken || !self.unsent.is_empty();
+        self.tells_peer && (has_news || self.their_confirmed < self.their_fenced)
     }
 
     pub fn take_frame(&mut self, frame: Frame) -> Result<(), Broken> {
@@ -99,7 +113,7 @@ impl Revocations {
     }
 
     pub fn note_quiesced(&mut self, place: usize) {
-        self.quiescing.iter_mut().for_each(|round| round.awaits &= !(1 << place));
+        self.quiescing.iter_mut().for_each(|(round, _)| round.awaits &= !(1 << place));
     }
 
     /// The peer has seen a rail's fence, or its end of the rail is drained.
@@ -120,33 +134,40 @@ impl Revocations {
     }
 
     pub fn advance(&mut self, cx: &mut Context, rails: &mut Rails) -> usize {
-        let before = self.taken;
+        let mut work = 0;
         self.peer.ledger.take_revocations(|grant| {
-            self.pending.push_back((grant, cx.now));
-            self.taken += 1;
+            if self.peer.ledger.is_only_written_here(grant) {
+                self.unexposed.push_back(grant);
+            } else {
+                self.pending.push_back((grant, cx.now));
+                self.taken += 1;
+            }
+            work += 1;
             if let Some(unsent) = self.unsent_grants.get_mut(grant.index())
                 && std::mem::replace(unsent, grant.0) == 0
             {
                 self.unsent.push_back(grant.index() as u32);
             }
         });
-        (self.taken - before) as usize + self.quiesce(cx, rails) + self.fence_for_peer(cx, rails)
+        work + self.quiesce(cx, rails) + self.fence_for_peer(cx, rails)
     }
 
     fn quiesce(&mut self, cx: &mut Context, rails: &mut Rails) -> usize {
         let mut work = 0;
-        if let Some(round) = self.quiescing.take_if(|round| round.awaits == 0) {
+        if let Some((round, unexposed)) = self.quiescing.take_if(|(round, _)| round.awaits == 0) {
             let (count, ledger) = (round.covers - self.retired(), &self.peer.ledger);
             self.pending.drain(..count as usize).for_each(|(grant, _)| ledger.retire(grant));
-            self.peer.counters.revocations.add(count);
+            self.unexposed.drain(..unexposed).for_each(|grant| ledger.retire(grant));
+            self.peer.counters.revocations.add(count + unexposed as u64);
             if ledger.is_awaited() {
                 cx.notify(Notice::Retired { peer: self.peer.id });
             }
             (cx.ops.owes_wake, work) = (true, 1);
         }
-        let covers = self.beyond_the_peer(rails);
-        if self.quiescing.is_none() && covers > self.retired() {
-            self.quiescing = Some(Round { covers, awaits: rails.quiesce_all() });
+        let (covers, unexposed) =
+            (self.beyond_the_peer(rails).max(self.retired()), self.unexposed.len());
+        if self.quiescing.is_none() && (covers > self.retired() || unexposed > 0) {
+            self.quiescing = Some((Round { covers, awaits: rails.quiesce_all() }, unexposed));
             work += 1;
         }
         work

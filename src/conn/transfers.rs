@@ -170,9 +170,7 @@ impl Transfers {
             if method == Method::Pack {
                 let restarts = cx.ops[id].progress.restarts;
                 staging = paths::staging(&self.peer, &cx.shared.settings, &transfer, restarts);
-            } else if let Some(shape) =
-                transfer.shape.filter(|_| from_gpu && method != Method::Post)
-            {
+            } else if let Some(shape) = transfer.shape.filter(|_| from_gpu && !method.is_rdma()) {
                 repeat =
                     shape.get().repeat(&mut cursor, batch, MAX_LAYERS as u64, paths::LAUNCH_BYTES);
             }
@@ -250,7 +248,7 @@ impl Transfers {
         id: OpId,
         method: Method,
     ) -> Result<u64, Fault> {
-        if method != Method::Post {
+        if !method.is_rdma() {
             return Ok(self.nearest_of(cx, rails, id, u64::MAX).unwrap_or(0));
         }
         let Some([near, far]) = paths::keyed_nics(&self.peer, &cx.ops[id].transfer().route) else {
@@ -324,7 +322,7 @@ impl Transfers {
             if has_leaked {
                 self.abort(cx, id, Fault::Leaked);
                 cx.ops[id].fault = Some(Fault::Leaked);
-            } else if is_refusal && stripe.method == Method::Post {
+            } else if is_refusal && stripe.method.is_rdma() {
                 self.abort(cx, id, cause);
             }
         }

@@ -14,12 +14,16 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// Empty packets go first, so that a path which drops only long ones is told from a dead one.
 pub(super) fn probe(control: &ControlHandle, link: &mut dyn Link) -> Result<()> {
     link.probe();
-    await_answer(control, link)?;
+    await_answer(control, link).map_err(|error| match link.probe_advice() {
+        Some(advice) => error.remedy(advice),
+        None => error,
+    })?;
     let bytes = link.probe_with_full_packets();
     await_answer(control, link).map_err(|error| {
         let cause = format!("empty packets pass, and packets of {bytes} bytes do not ({error})");
+        let advice = link.probe_advice();
         Error::new(ErrorKind::Config, "use a link", cause)
-            .remedy("raise the MTU of the switches, or lower verbs.mtu_bytes")
+            .remedy(advice.unwrap_or("raise the MTU of the switches, or lower verbs.mtu_bytes"))
     })
 }
 

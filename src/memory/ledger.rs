@@ -15,11 +15,15 @@ use super::window::{Window, Windows};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::sync::lock;
 use crate::sync::stack::Stack;
+use crate::sync::table::Table;
 use crate::sync::words::Words;
 
 #[derive(Debug)]
 pub(crate) struct Ledger {
     live: Windows,
+    /// Where our own NIC does the peer's writes: the address of each grant's memory, whether the
+    /// peer may read it, and where in it the grant starts.
+    origins: Table,
     /// Where a peer on this host, which copies for itself, sees that a grant has ended.
     recalls: Option<Arc<Recalls>>,
     /// Per index, the last id that was revoked.
@@ -50,9 +54,10 @@ struct Book {
 }
 
 impl Ledger {
-    pub fn new(limit: usize, recalls: Option<Arc<Recalls>>) -> Self {
+    pub fn new(limit: usize, recalls: Option<Arc<Recalls>>, writes_by_reading: bool) -> Self {
         Self {
             live: Windows::new(limit),
+            origins: Table::new(if writes_by_reading { limit } else { 0 }),
             recalls,
             revoked: Words::new(limit),
             urgent: Words::new(limit),
@@ -96,6 +101,8 @@ impl Ledger {
             book.entries.resize(id.index() + 1, None);
         }
         book.entries[id.index()] = Some((id, Arc::clone(memory)));
+        let origin = [Arc::as_ptr(memory) as u64, rights.contains(Rights::READ).into(), offset, 0];
+        self.origins.open(id.index(), id.0, origin);
         self.live.open(id, window);
         Ok(id)
     }
@@ -129,6 +136,24 @@ impl Ledger {
         let book = lock(&self.book);
         self.window(id)?;
         book.entries.get(id.index())?.as_ref().map(|(_, memory)| Arc::clone(memory))
+    }
+
+    /// A grant's memory and its offset there, with no lock, where our own NIC does the peer's writes.
+    ///
+    /// # Safety
+    ///
+    /// The grant does not become quiet while the reference is in use.
+    #[allow(unsafe_code)]
+    #[inline]
+    pub unsafe fn memory_in_use(&self, id: Id) -> Option<(&Memory, u64)> {
+        let [memory, _, offset, _] = self.origins.get(id.index(), id.0)?;
+        // SAFETY: The book holds the memory until the grant is quiet.
+        Some((unsafe { &*(memory as *const Memory) }, offset))
+    }
+
+    /// Whether only our own NIC reaches a grant's memory, although the peer's has its keys.
+    pub fn is_only_written_here(&self, id: Id) -> bool {
+        self.origins.get(id.index(), id.0).is_some_and(|[_, is_readable, ..]| is_readable == 0)
     }
 
     /// Starts a revocation. If that was news, the caller wakes the peer's home worker.

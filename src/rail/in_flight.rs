@@ -7,6 +7,7 @@ use zerocopy::FromZeros;
 
 use super::handle::Stripe;
 use super::lane::BulkLane;
+use super::rendezvous;
 use super::slots::{self, Payload, Underway};
 use super::staging::Gather;
 use crate::error::Fault;
@@ -135,6 +136,20 @@ impl InFlight {
             Err(fault) => self.state = State::Ended(Err(fault)),
         }
         true
+    }
+
+    /// Asks the peer's NIC to read it, as far as the link has room. It adds its requests to `work`.
+    pub fn lend(
+        &mut self,
+        lane: &mut BulkLane,
+        sent: usize,
+        work: &mut usize,
+    ) -> Attempt<(State, u64)> {
+        let batch = self.stripe.batch;
+        let more = rendezvous::ask(lane, (self.route(), batch), &mut self.at)?;
+        (*work, self.state) = (*work + more, State::Unsent(sent + more));
+        let asked = (State::Asked { is_get: false }, batch.index().len() as u64);
+        Ok(self.at.is_at_end(batch).then_some(asked))
     }
 
     /// Posts as much as the link has room for, under this number. It adds its requests to `work`.

@@ -73,14 +73,18 @@ impl Initiator {
                     self.fences.owe(number, entry.fence());
                     Ok(Some((State::Joined, 0)))
                 }
-                (State::Unsent(_), _) => {
+                (State::Unsent(sent), method) => {
                     // Answers come in the order of the requests.
                     work += self.send_fences(lane);
                     if !self.fences.is_empty() {
                         break;
                     }
                     let next = self.in_flight.get(self.unsent + 1).map(|it| it.stripe.method);
-                    self.in_flight[self.unsent].ask(lane, cx, (number, next))
+                    let entry = &mut self.in_flight[self.unsent];
+                    match method {
+                        Method::Rendezvous => entry.lend(lane, sent, &mut work),
+                        _ => entry.ask(lane, cx, (number, next)),
+                    }
                 }
                 (state, _) => Ok(Some((state, 0))),
             };
@@ -177,6 +181,11 @@ impl Initiator {
         entry.take_data(lane, cx, head, slot)
     }
 
+    /// The NIC has moved the stripe with this number.
+    pub fn note_completed(&mut self, number: u64) {
+        self.in_flight[(number - self.retired) as usize].state = State::Completed;
+    }
+
     /// Reports the stripes that have ended, in order.
     pub fn retire(
         &mut self,
@@ -185,11 +194,6 @@ impl Initiator {
         cx: &mut Context,
     ) -> usize {
         let mut work = if self.is_detaching { self.finish_detaching(lane, reports, cx) } else { 0 };
-        if let Some(nic) = lane.link.one_sided() {
-            while let Some(number) = nic.next_completed() {
-                self.in_flight[(number - self.retired) as usize].state = State::Completed;
-            }
-        }
         while self.unsent > 0
             && let Some(result) = self.in_flight[0].outcome(lane, cx)
         {

@@ -128,7 +128,7 @@ pub(super) fn fence(
 #[derive(Clone, Copy)]
 pub(super) struct Checked<'a> {
     head: &'a Head,
-    job: &'a Job,
+    pub job: &'a Job,
     pub batch: Batch<'a>,
     pub reach: Reach,
 }

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use zerocopy::FromZeros;
 
 use super::lane::{BulkLane, SLOT_COST_BYTES};
+use super::rendezvous::{Pulled, Pulls};
 use super::serve::{Checked, admit, copy_in, data, fence};
 use super::slots::{self, Payload};
 use super::staging::{GATHERS_PER_PASS, Gather};
@@ -19,6 +20,7 @@ use crate::memory::{Place, Rights};
 use crate::op::Context;
 use crate::op::gpus::{Gathered, Gpus, Launch};
 use crate::shared::PeerState;
+use crate::shared::defects::Defect;
 use crate::transport::Lane;
 use crate::wire::Broken;
 use crate::wire::bulk::{
@@ -40,6 +42,8 @@ enum Answer {
         is_lazy: bool,
     },
     Refuse(Refusal),
+    /// It becomes one of those when our NIC has read its stripe.
+    Pulled(Pulled),
     Get {
         head: Head,
         job: Job,
@@ -55,6 +59,7 @@ pub(super) struct Target {
     answered: usize,
     /// No `Ack` may wait.
     is_hurried: bool,
+    pub pulls: Pulls,
 }
 
 impl Target {
@@ -64,6 +69,7 @@ impl Target {
             indices: vec![0; MAX_UNANSWERED * GET_INDEX_WORDS].into(),
             answered: 0,
             is_hurried: false,
+            pulls: Pulls::default(),
         }
     }
 
@@ -99,9 +105,18 @@ impl Target {
     }
 
     /// How many requests an `Ack` should cover now.
-    fn acks_due(&mut self, peer: &PeerState, gpus: &Gpus) -> usize {
+    fn acks_due(&mut self, peer: &PeerState, gpus: &mut Gpus) -> usize {
         let (mut count, mut is_due) = (0, self.is_hurried);
         for answer in &mut self.queue {
+            if let Answer::Pulled(Pulled { id, refusal, gpu }) = *answer
+                && (self.pulls.has_completed(id) || Defect::OrderedFence.is_on())
+                && let Some(flushed) =
+                    gpu.map_or(Ok(Some(())), |gpu| gpus.flush_nic_writes(gpu)).transpose()
+            {
+                let ack = Answer::Ack { launch: None, grant: Id::NONE, is_lazy: false };
+                *answer =
+                    refusal.or(flushed.err().map(|_| Refusal::Failed)).map_or(ack, Answer::Refuse);
+            }
             if let Answer::Ack { launch, grant, is_lazy } = *answer {
                 match gpus.outcome(launch) {
                     None => break,
@@ -150,6 +165,18 @@ impl Target {
             }
             self.queue.push_back(Answer::Get { head, job, gathered: None });
             return Ok(Some(0));
+        }
+        if matches!(head.kind, Kind::Rendezvous | Kind::RendezvousPart) {
+            slots::copy_index(arrived, &mut cx.index_copy)?;
+            let request = Checked::new(&head, &job, &cx.index_copy)?;
+            if !lane.peer.caps.writes_by_reading() || !lane.underway.at.is_in(request.batch) {
+                return Err(Broken);
+            }
+            let is_served = self.pulls.serve(lane, request);
+            if is_served && head.kind == Kind::Rendezvous {
+                self.queue.push_back(Answer::Pulled(self.pulls.end_stripe(lane)));
+            }
+            return Ok(is_served.then_some(arrived.len as u64));
         }
         // The context is lent whole while the index is in use.
         let mut index_copy = std::mem::take(&mut cx.index_copy);
@@ -200,8 +227,8 @@ impl Target {
         let mut work = if lane.is_flowing(cx) { self.gather_for_gets(lane, cx) } else { 0 };
         let mut bytes = 0;
         while bytes < PASS_BYTES && !self.is_empty() {
-            let acks = self.acks_due(&lane.peer, &cx.gpus);
-            if acks == 0 && matches!(self.queue[0], Answer::Ack { .. }) {
+            let acks = self.acks_due(&lane.peer, &mut cx.gpus);
+            if acks == 0 && matches!(self.queue[0], Answer::Ack { .. } | Answer::Pulled(_)) {
                 break;
             }
             let Some(slot) = lane.link.vacant(Lane::Bulk) else { break };
@@ -210,7 +237,9 @@ impl Target {
             let refuse = |refusal| (Head::new(Kind::Refused, refusal as u32), Payload::None);
             let mut place = None;
             let (head, payload) = match &queue[0] {
-                Answer::Ack { .. } => (Head::new(Kind::Ack, acks as u32), Payload::None),
+                Answer::Ack { .. } | Answer::Pulled(_) => {
+                    (Head::new(Kind::Ack, acks as u32), Payload::None)
+                }
                 Answer::Refuse(refusal) => refuse(*refusal),
                 Answer::Get { head, job, gathered } => {
                     let request = Checked::new(head, job, &indices[words]);

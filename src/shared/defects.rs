@@ -24,6 +24,10 @@ pub(crate) enum Defect {
     EndlessFailover,
     /// A new primary sends nothing again.
     NoReplay,
+    /// A target answers right behind its reads, as if the link kept them in order.
+    OrderedFence,
+    /// A cancelled write lets go of a source that the peer's NIC may yet read.
+    HastyCancel,
 }
 
 #[cfg(any(test, feature = "testkit"))]

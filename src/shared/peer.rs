@@ -157,7 +157,7 @@ impl PeerState {
             shared: Arc::downgrade(shared),
             lost: OnceLock::new(),
             is_on_tcp: AtomicBool::new(false),
-            ledger: Ledger::new(max_grants, recalls.clone()),
+            ledger: Ledger::new(max_grants, recalls.clone(), caps.writes_by_reading()),
             recalls,
             recalls_fd: Mutex::new(fd),
             peer_recalls: OnceLock::new(),

@@ -34,8 +34,6 @@ pub(super) struct Design {
     pub settings: Settings,
     pub peer_terms: Terms,
     pub transport: Transport,
-    /// If not, its links do not write even where the transport's do.
-    pub can_write: bool,
     pub nics: Vec<Arc<dyn Nic>>,
     pub pollers: usize,
     pub home: usize,
@@ -68,8 +66,7 @@ impl Closer for Unclosable {
 
 impl Stand {
     pub fn new(design: Design) -> Self {
-        let Design { side, settings, peer_terms, transport, nics, pollers, home, idle, .. } =
-            design;
+        let Design { side, settings, peer_terms, transport, nics, pollers, home, idle } = design;
         let (may_sleep, spin) = (vec![idle == Idle::Sleep; pollers], settings.spin);
         let (workers, made) = Workers::new(settings, nics.len(), &may_sleep).unwrap();
         let pollers = made.into_iter().map(|worker| Poller::new(worker, idle, spin)).collect();
@@ -89,9 +86,7 @@ impl Stand {
             terms: peer_terms,
             name: format!("side {}", 1 - side),
         };
-        let mut state = PeerState::new(&workers.shared, introduction);
-        state.caps.can_write &= design.can_write;
-        let state = Arc::new(state);
+        let state = Arc::new(PeerState::new(&workers.shared, introduction));
         workers.add_peer(&state).unwrap();
         Self {
             peer: Peer::new(Arc::clone(&state), Arc::clone(&workers), Arc::new(Unclosable)),

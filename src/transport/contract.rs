@@ -52,14 +52,14 @@ pub(crate) fn read(slot: Span) -> Vec<u8> {
     unsafe { std::slice::from_raw_parts(slot.ptr, slot.len) }.to_vec()
 }
 
-pub(crate) fn send(link: &mut impl Link, lane: Lane, bytes: &[u8]) -> bool {
+pub(crate) fn send(link: &mut (impl Link + ?Sized), lane: Lane, bytes: &[u8]) -> bool {
     link.vacant(lane)
         .map(|slot| write(slot, bytes))
         .map(|()| link.publish(lane, bytes.len()))
         .is_some()
 }
 
-pub(crate) fn receive(link: &mut impl Link, lane: Lane) -> Option<Vec<u8>> {
+pub(crate) fn receive(link: &mut (impl Link + ?Sized), lane: Lane) -> Option<Vec<u8>> {
     let bytes = read(link.arrived(lane)?);
     link.release(lane);
     Some(bytes)

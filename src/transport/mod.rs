@@ -14,6 +14,7 @@ mod open;
 mod port;
 pub(crate) mod rc;
 pub(crate) mod shm;
+mod srd;
 pub(crate) mod tcp;
 
 use std::os::fd::BorrowedFd;
@@ -30,12 +31,16 @@ pub(crate) use crate::memory::keys::Keyed;
 use crate::memory::span::{Span, write_headed};
 use crate::sys::copy::copy_shared;
 pub(crate) use crate::sys::verbs::provider::Source;
+use crate::wire::bulk::MAX_UNANSWERED;
 
 /// No slot of any lane is smaller than this.
 pub(crate) const MIN_SLOT_BYTES: usize = 2048;
 
 /// The most spans that [`Link::publish_with`] takes.
 pub(crate) const MAX_SPANS: usize = 256;
+
+/// The most ids that a [`OneSided`] link has outstanding: for its own stripes, the peer's, and a revocation.
+pub(crate) const MAX_NAMED: usize = 2 * MAX_UNANSWERED + 2;
 
 /// How often [`Link::await_message`] polls.
 const AWAITED_POLLS: usize = 16;
@@ -147,6 +152,11 @@ pub(crate) trait Link: Send {
         0
     }
 
+    /// After a probe that has failed or has had no answer: what is usually wrong on such a link.
+    fn probe_advice(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Stops the link for good, with no help from the peer. Nothing more is sent.
     fn shut(&mut self) {}
 
@@ -210,7 +220,8 @@ pub(crate) trait OneSided {
     ) -> usize;
 
     /// Gives an id to the pieces that were posted since the last call, which all go one way. At
-    /// most [`MAX_UNANSWERED`](crate::wire::bulk::MAX_UNANSWERED) ids are outstanding.
+    /// most [`MAX_NAMED`] ids are outstanding. On a link that cannot write it is for all earlier
+    /// pieces too, as its initiator and its target take turns.
     fn name_posted(&mut self, id: u64);
 
     /// Takes an id whose pieces have all succeeded. Ids come in any order, and one that fails never.

@@ -22,6 +22,10 @@ pub(crate) trait Nic: Send + Sync {
     /// worker, such as stopping a link.
     fn start(self: Arc<Self>, cores: Vec<usize>) -> Result<()>;
 
+    /// For a simulation, which starts no NIC: one turn of that thread.
+    #[cfg(any(test, feature = "testkit"))]
+    fn tend(&self) {}
+
     /// Makes our end of a new link, from the port's present state and addresses.
     fn endpoint(self: Arc<Self>) -> Result<Box<dyn Endpoint>>;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Nic, rc};
+use super::{Nic, rc, srd};
 use crate::config::VerbsSettings;
 use crate::error::Result;
 use crate::sys::verbs::provider::Device;
@@ -13,5 +13,8 @@ pub(crate) fn open(
     port: u8,
     settings: &VerbsSettings,
 ) -> Result<Arc<dyn Nic>> {
-    Ok(rc::VerbsNic::on(device, port, settings)?)
+    Ok(match device.info()?.is_efa() {
+        true => srd::SrdNic::on(device, port, settings)?,
+        false => rc::VerbsNic::on(device, port, settings)?,
+    })
 }

@@ -52,6 +52,10 @@ pub(crate) enum Kind {
     DataExported,
     /// The payloads of the oldest `count` of `DataExported` are read no more.
     Freed,
+    /// Have your NIC read the sender's memory into the grant.
+    Rendezvous,
+    /// The same for a part of the next `Rendezvous`, whose answer covers it.
+    RendezvousPart,
 }
 
 /// How far a request's payload may be staged, by whichever end has it on a GPU.
@@ -142,10 +146,11 @@ pub(crate) struct Job {
     pub grant: Id,
     /// Where the batch's offsets count from, in the grant.
     pub offset: u64,
-    /// Of a `Pull`: the exported region, and where the batch's offsets count from in it.
+    /// Of a `Pull`: the exported region, and where the batch's offsets count from in it. Of a
+    /// `Rendezvous` only the latter, as an address.
     pub region: Id,
     pub region_offset: u64,
-    /// Of a `Pull`: the number under which its sender would recall it.
+    /// Of a `Pull`: the number under which its sender would recall it. Of a `Rendezvous`: the rkey.
     pub stripe: u64,
     /// Unless the index lists ranges.
     pub grid: Grid,

@@ -158,7 +158,7 @@ proptest! {
         staging in 0..6u32,
     ) {
         let bytes = [&[kind][..], &flags, &rest, &staging.to_le_bytes()].concat();
-        let is_valid = (1..=Kind::Freed as u8).contains(&kind) && staging < 4 && flags.iter().all(|&flag| flag < 2);
+        let is_valid = (1..=Kind::RendezvousPart as u8).contains(&kind) && staging < 4 && flags.iter().all(|&flag| flag < 2);
         let read = Head::decode(&bytes).map(|head| head.as_bytes().to_vec());
         prop_assert_eq!(read, is_valid.then_some(bytes));
     }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use spinlane::testkit::Allocator;
 use spinlane::{Drive, Fault, Message, Path, Receive, Region, Remote, Token, Transport, Write};
 
-use crate::support::{GUARD, Memory, Setup, Side, assert_same, both, contents, is_child};
+use crate::support::{GUARD, Memory, Setup, Side, assert_same, both, contents, is_child, nic_info};
 
 pub type Case = (&'static str, fn(&mut Side));
 
@@ -205,7 +205,7 @@ pub fn large(side: &Side) -> usize {
 pub fn best_path(side: &Side, source: Memory, destination: Memory) -> Path {
     match (side.setup.transport, source, destination.is_on_gpu()) {
         (Transport::Local, ..) => Path::Local,
-        (Transport::Verbs, ..) => Path::Rdma,
+        (Transport::Verbs, ..) if nic_info().rdma_read => Path::Rdma,
         (Transport::Shm, Memory::Engine, _) => Path::Mapped,
         (Transport::Shm, Memory::Gpu, true) => Path::CudaIpc,
         #[cfg(feature = "testkit")]

@@ -19,7 +19,7 @@ static void query_device(unsigned device, struct ib_uverbs_query_device_resp *ou
     *out = (struct ib_uverbs_query_device_resp){.node_guid = htobe64(device + 1),
                                                 .max_mr_size = max_mr_bytes(device),
                                                 .page_size_cap = PAGE,
-                                                .max_qp = model->max_qps,
+                                                .max_qp = harms[device].max_qps ?: model->max_qps,
                                                 .max_cq = model->max_cqs,
                                                 .max_pd = MAX_PDS,
                                                 .max_pkeys = 1,

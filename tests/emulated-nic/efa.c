@@ -273,7 +273,7 @@ const struct model efa = {
     .name = "efa",
     .bar_bytes = 1ull << 34,
     .qp_type = IBV_QPT_DRIVER,
-    .max_qps = MAX_EFA_QPS,
+    .max_qps = EFA_QPS,
     .max_cqs = 512,
     .required_attributes = {[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
                             [IBV_QPS_RTS] = IBV_QP_SQ_PSN},

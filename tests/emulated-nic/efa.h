@@ -3,7 +3,9 @@
 #include "nic.h"
 
 enum {
-    MAX_EFA_QPS = 256,
+    // Unless an order gives it others, up to the most.
+    EFA_QPS = 256,
+    MAX_EFA_QPS = 4096,
     // The most that a packet carries, and so a SEND.
     MAX_SEND = 8928,
     MAX_INLINE = 32,

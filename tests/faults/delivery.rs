@@ -11,7 +11,7 @@ mod on_verbs {
         /// The target looks as soon as it is told, through a pipe, so nothing on the NIC helps.
         #[test]
         #[ignore = "needs an RDMA device"]
-        fn a_write_has_landed_when_it_succeeds_though_the_nic_places_it_late() {
+        fn a_write_on_rc_has_landed_when_it_succeeds_though_the_nic_places_it_late() {
             const BYTES: usize = 100_000;
             let _lag = Harm::links(&[0, 1], "lag 5000");
             for setup in Setup::on_verbs() {
@@ -36,7 +36,7 @@ mod on_verbs {
 
         #[test]
         #[ignore = "needs an RDMA device"]
-        fn canaries_stay_whole_though_the_nic_places_writes_late() {
+        fn canaries_on_rc_stay_whole_though_the_nic_places_writes_late() {
             let _lag = Harm::links(&[0, 1], "lag 20");
             let setup = Setup::new(Transport::Verbs, Drive::Thread);
             abort_writes(setup.clone(), Abort::Revoke, 3);
@@ -46,7 +46,7 @@ mod on_verbs {
         /// `.ci/test-verbs` runs it with CQEs of 128 bytes too.
         #[test]
         #[ignore = "needs an RDMA device"]
-        fn short_messages_arrive_inside_cqes() {
+        fn short_messages_on_mlx5_arrive_inside_cqes() {
             for setup in Setup::on_verbs() {
                 pair(
                     &setup,

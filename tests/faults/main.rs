@@ -28,6 +28,7 @@ macro_rules! everywhere {
 mod crowd;
 mod delivery;
 mod descriptors;
+mod efa;
 mod fallback;
 mod gauges;
 mod harm;

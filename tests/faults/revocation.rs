@@ -13,7 +13,7 @@ use crate::load::{
     write_canary,
 };
 use crate::support::{
-    GUARD, PATIENCE, Setup, Side, assert_same, contents, fill, pair, pattern, verify,
+    GUARD, PATIENCE, Setup, Side, assert_same, contents, fill, nic_info, pair, pattern, verify,
 };
 
 everywhere! {
@@ -59,10 +59,11 @@ impl Abort {
         }
     }
 
-    /// On verbs each stopped peer had to be shut out, and elsewhere none.
-    fn verify_shut_outs(self, side: &Side, rounds: u32) {
-        let is_needed =
-            self == Self::RevokeWhileStopped && side.setup.transport == Transport::Verbs;
+    /// A stopped peer had to be shut out only if its NIC did the work, which on EFA is no write.
+    fn verify_shut_outs(self, side: &Side, rights: Rights, rounds: u32) {
+        let is_needed = self == Self::RevokeWhileStopped
+            && side.setup.transport == Transport::Verbs
+            && (rights == Rights::READ || !nic_info().is_efa());
         let shut_outs = side.engine.metrics().peers[0].shut_outs;
         assert_eq!(shut_outs, if is_needed { rounds.into() } else { 0 });
     }
@@ -87,7 +88,7 @@ pub fn abort_writes(setup: Setup, abort: Abort, rounds: u32) {
                 side.barrier();
                 verify_canary(&region);
             }
-            abort.verify_shut_outs(side, rounds);
+            abort.verify_shut_outs(side, Rights::WRITE, rounds);
             assert_eq!(side.engine.signal(0), 0);
         },
         |side| {
@@ -118,7 +119,7 @@ pub fn abort_reads(setup: Setup, abort: Abort, rounds: u32) {
                 assert_eq!(has_seen_canary, abort == Abort::Skip, "round {round}");
                 target.take_back(side);
             }
-            abort.verify_shut_outs(side, rounds);
+            abort.verify_shut_outs(side, Rights::READ, rounds);
         },
         |side| {
             let regions = [(); 3].map(|()| side.region(BYTES));

@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 pub use bytes::{GUARD, assert_same, contents, fill, pattern, verify};
 pub use process::{Partner, is_child};
 use serde::{Deserialize, Serialize};
-pub use setup::{Memory, Setup, nics};
+pub use setup::{Memory, Setup, nic_info, nics};
 pub use side::{Side, TestPort};
 use spinlane::Transport;
 pub use threads::{affinity, are_cold_threads_at_rest, two_cores};

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 #[cfg(feature = "testkit")]
 use spinlane::testkit::{self, Allocator};
+use spinlane::topology::{NicInfo, Topology};
 use spinlane::{Builder, Drive, Engine, Idle, Nic, Place, Pool, Region, Transport};
 
 use super::PATIENCE;
@@ -91,6 +92,12 @@ pub fn nics() -> [String; 2] {
 /// `SPINLANE_TEST_DIRECT=1` runs every test of verbs with direct posting.
 fn is_direct() -> bool {
     std::env::var_os("SPINLANE_TEST_DIRECT").is_some_and(|value| value == "1")
+}
+
+/// What the first side's NIC says of itself.
+pub fn nic_info() -> NicInfo {
+    let [name, _] = nics();
+    Topology::discover().nics.into_iter().find(|nic| nic.info.name == name).unwrap().info
 }
 
 type Tweak = Rc<dyn Fn(Builder, usize) -> Builder>;

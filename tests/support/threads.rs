@@ -12,7 +12,9 @@ pub fn are_cold_threads_at_rest() -> bool {
         let Some((head, state)) = stat.rsplit_once(") ") else { return false };
         match head.split_once("(spinlane-") {
             Some((_, role)) if role.starts_with("poll") => true,
-            Some((_, role)) if !role.starts_with("ctl") && !role.starts_with("stop") => false,
+            Some((_, role)) if !["ctl", "stop", "srd"].iter().any(|it| role.starts_with(it)) => {
+                false
+            }
             _ => state.starts_with('S'),
         }
     })

@@ -172,7 +172,7 @@ mod on_verbs {
 
     #[test]
     #[ignore = "needs an RDMA device"]
-    fn test_links_are_paired_across_names_and_rebuilt() {
+    fn test_links_on_rc_are_paired_across_names_and_rebuilt() {
         let names = [0, 1, 2, 3].map(|device| test_link(device, "name"));
         let on = |builder, devices: [usize; 2]| {
             let nics = devices.map(|device| &*names[device]).join(",");

@@ -13,6 +13,7 @@ mod ibv;
 mod info;
 pub(crate) mod mlx5;
 pub(crate) mod provider;
+pub(crate) mod srd;
 pub(crate) mod work;
 
 #[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]

@@ -9,6 +9,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::mlx5::{NOT_MLX5, SendRing};
+use super::srd::SrdDevice;
+pub(crate) use super::work::Refused;
 use super::work::{Access, Completion, ReceiveRequest, Segment, SendRequest};
 use super::{NicInfo, PortInfo};
 use crate::error::Result;
@@ -68,6 +70,9 @@ pub(crate) trait Device: Send + Sync {
     fn direct_queues(self: Arc<Self>, _: &Shape) -> io::Result<Box<dyn Queues>> {
         Err(io::Error::other(NOT_MLX5))
     }
+
+    /// An EFA has this in place of [`queues`](Self::queues).
+    fn srd(self: Arc<Self>) -> io::Result<Box<dyn SrdDevice>>;
 
     /// Non-blocking, and readable while there are events.
     fn event_fd(&self) -> BorrowedFd<'_>;
@@ -177,12 +182,6 @@ pub(crate) struct GlobalRoute {
     pub gid_index: u8,
     pub peer_gid: Ipv6Addr,
     pub traffic_class: u8,
-}
-
-/// A post that failed. The requests before the refused one are live.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Refused {
-    pub errno: i32,
 }
 
 /// Reliable connected queue pairs, numbered from 0, with one completion queue and its channel.

@@ -131,3 +131,9 @@ impl Completion {
     /// The flag that makes `immediate` valid.
     pub const WITH_IMMEDIATE: u32 = 2;
 }
+
+/// A post that failed. Of a chain, the requests before the refused one are live.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Refused {
+    pub errno: i32,
+}

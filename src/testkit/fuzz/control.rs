@@ -4,7 +4,7 @@ use super::Input;
 use crate::config::VerbsSettings;
 use crate::control;
 use crate::sys::verbs::fake::{FakeFabric, FakeSpec};
-use crate::transport::{Endpoint, Nic, tcp};
+use crate::transport::{self, Endpoint, tcp};
 use crate::wire::control::Seal;
 use crate::wire::handshake::{
     DialStep, Dialler, Frame, Gate, Listener, Parsed, Policy, Purpose, Trust,
@@ -23,18 +23,21 @@ pub(super) fn read(input: &[u8]) {
         2 => assert!(!matches!(Seal::new(&[1; 32]).open::<()>(input.0), Ok(Some(_))), "a forgery"),
         3 => {
             if let Some(address) = control::testkit::read_body(input.0) {
-                endpoint().connect(&address).ok();
+                endpoints().for_each(|endpoint| drop(endpoint.connect(&address)));
             }
         }
         _ => slots(input),
     }
 }
 
-fn endpoint() -> Box<dyn Endpoint> {
-    let fabric = FakeFabric::new(0);
-    fabric.plug("nic", FakeSpec::default());
+/// One of each transport.
+fn endpoints() -> impl Iterator<Item = Box<dyn Endpoint>> {
     let settings = VerbsSettings { receive_depth: 2, bulk_slots: 1, ..VerbsSettings::default() };
-    fabric.open("nic", &settings).unwrap().endpoint().unwrap()
+    [FakeSpec::default(), FakeSpec::efa()].into_iter().map(move |spec| {
+        let fabric = FakeFabric::new(0);
+        fabric.plug("nic", spec);
+        transport::open(fabric.device("nic").unwrap(), 1, &settings).unwrap().endpoint().unwrap()
+    })
 }
 
 /// The frames of a stream, read as a socket's owner does: never more than the parser asks for.
@@ -107,8 +110,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         seeds.push([vec![at + 1], challenge, Frame::Welcome(key).encode()].concat());
     }
     seeds.push([vec![2], Seal::new(&key).close(&"another key")].concat());
-    seeds.extend(
-        control::testkit::bodies(endpoint().address()).map(|body| [vec![3], body].concat()),
-    );
+    let bodies = endpoints().flat_map(|endpoint| control::testkit::bodies(endpoint.address()));
+    seeds.extend(bodies.map(|body| [vec![3], body].concat()));
     seeds
 }

@@ -159,17 +159,7 @@ impl Script {
         let settings = Settings { inbox_bytes: 4096, ..stand::settings() };
         let peer_terms = Terms { message_slots: 2, ..Terms::of(&settings) };
         let (nics, pollers, home, idle) = (Vec::new(), 1, 0, Idle::Spin);
-        let design = Design {
-            side: 0,
-            settings,
-            peer_terms,
-            transport,
-            can_write: true,
-            nics,
-            pollers,
-            home,
-            idle,
-        };
+        let design = Design { side: 0, settings, peer_terms, transport, nics, pollers, home, idle };
         let (mut stand, arena) = (Stand::new(design), Arena::new());
         let mut regions = vec![stand.region(&arena, Place::Host, true)];
         if choice >= 192 {

@@ -11,7 +11,6 @@ mod scenario;
 mod side;
 #[cfg(test)]
 mod tests;
-mod unordered;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -108,7 +107,6 @@ impl World {
                 settings: settings[side].clone(),
                 peer_terms: Terms::of(&settings[1 - side]),
                 transport: scenario.transport,
-                can_write: !scenario.is_unordered,
                 nics: (0..scenario.nics).map(open).collect(),
                 pollers: scenario.pollers[side],
                 home: random.usize(..scenario.pollers[side]),
@@ -160,6 +158,9 @@ impl World {
     fn turn(&mut self, limit_ns: u64) {
         let (first, mut work) = (self.random.usize(..2), 0);
         for side in [first, 1 - first] {
+            if self.now_ns >= self.sides[side].frozen_until_ns {
+                self.sides[side].stand.nics.iter().for_each(|nic| nic.tend());
+            }
             if self.sides[side].life == Life::Halting && self.sides[side].halt() {
                 self.observe(side);
                 self.end_grants(side);
@@ -355,6 +356,7 @@ impl World {
             assert_eq!(side.pool.available(), POOL_BUFS);
             *self.tally.entry("shut-out").or_default() += side.stand.state.counters.shut_outs.get();
         }
+        self.tally.extend(self.fabric.srd_tally());
         self.tally.insert("virtual us", self.now_ns / 1000 - 1_000_000);
         let states = self.sides.each_ref().map(|side| Arc::downgrade(&side.stand.state));
         drop((self.model, self.sides, self.plane));

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::World;
 use super::scenario::{MS, one_in, pick};
 use super::side::Life;
-use super::unordered::Unordered;
 use crate::config::Transport;
 use crate::error::Fault;
 use crate::gpu::fake::{self, FakeCopier};
@@ -163,10 +162,6 @@ impl World {
         let id = self.plane.last_rail;
         let rail = Rail { berth, is_primary, is_quiet_here: false, is_quiet_there: false };
         self.count(if is_primary && id > 1 { "new primary" } else { "link" });
-        let [near, far] = [near, far].map(|link| match self.scenario.is_unordered {
-            true => Box::new(Unordered::new(link, self.random.fork())) as Box<dyn Link>,
-            false => link,
-        });
         self.handle(0, Event::Use(id, rail, near));
         self.post(1, Event::Use(id, rail, far));
         Some(())

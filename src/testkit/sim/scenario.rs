@@ -17,8 +17,8 @@ pub(super) struct Scenario {
     pub nics: usize,
     /// Or of shared memory.
     pub links_per_nic: usize,
-    /// Whether those links keep no order, and cannot write.
-    pub is_unordered: bool,
+    /// Whether the NICs are EFAs, which keep no order and are never asked to write.
+    pub is_srd: bool,
     pub pollers: [usize; 2],
     pub idle: Idle,
     /// With a GPU, how many polls a launch takes.
@@ -59,7 +59,7 @@ impl Scenario {
             staging: (is_shm || apart.bool()).then_some(staging),
             transport: if is_shm { Transport::Shm } else { Transport::Verbs },
             nics,
-            is_unordered: !is_shm && one_in(apart, 5),
+            is_srd: !is_shm && one_in(apart, 5),
             links_per_nic: pick(random, if is_shm { &[1, 1, 2, 3] } else { &[1, 1, 1, 2] }),
             pollers: [0, 1].map(|_| random.usize(1..=nics.max(2))),
             idle: pick(random, &[Idle::Spin, Idle::Yield, Idle::Sleep]),
@@ -112,7 +112,7 @@ impl Scenario {
     /// A short limit on messages cuts even a small transfer into many stripes.
     pub fn nic(&self, random: &mut Rng) -> FakeSpec {
         let is_large = self.longest_transfer_bytes > 100_000;
-        FakeSpec {
+        let roce = FakeSpec {
             max_message_bytes: if is_large {
                 1 << 30
             } else {
@@ -120,6 +120,15 @@ impl Scenario {
             },
             inline_bytes: pick(random, &[0, 512]),
             ..FakeSpec::default()
+        };
+        if !self.is_srd {
+            return roce;
         }
+        // Some cannot read, and in some the shared queues are too short for all links.
+        let mut efa = FakeSpec::efa();
+        efa.max_message_bytes = if one_in(random, 12) { 0 } else { roce.max_message_bytes };
+        efa.mtu_bytes = pick(random, &[2112, 4200, 8928]);
+        efa.limits.max_queue_depth = pick(random, &[4, 16, 4096]);
+        efa
     }
 }

@@ -89,14 +89,43 @@ fn gpus_on_one_host_keep_the_guarantees() {
     }
 }
 
+fn srd_seeds(first: u64) -> impl Iterator<Item = u64> {
+    (first..).filter(|&seed| Scenario::new(&mut fastrand::Rng::with_seed(seed)).is_srd)
+}
+
 #[test]
-fn links_that_keep_no_order_and_cannot_write_keep_the_guarantees() {
-    let is_wanted = |&seed: &u64| Scenario::new(&mut fastrand::Rng::with_seed(seed)).is_unordered;
-    let seeds = (FEWEST_SEEDS..).filter(is_wanted).take(60);
-    let all: Tally = seeds.flat_map(|seed| pass(seed, false)).collect();
-    for event in ["completion out of order", "rdma", "packed", "failover", "revoked"] {
-        assert!(all.contains_key(event), "no seed reached `{event}`");
+fn srd_keeps_the_guarantees() {
+    let count = number_in("SPINLANE_TEST_SEEDS").unwrap_or(100) as usize;
+    let mut all = Tally::new();
+    for (what, times) in srd_seeds(FEWEST_SEEDS).take(count).flat_map(|seed| pass(seed, false)) {
+        *all.entry(what).or_default() += times;
     }
+    println!("{all:?}");
+    let of_the_nic = [
+        "completion out of order",
+        "repeated delivery",
+        "landing after a time-out",
+        "receiver not ready",
+        "no such QP",
+    ];
+    for event in of_the_nic.into_iter().chain(["rendezvous", "packed", "failover", "shut-out"]) {
+        assert!(count < 100 || all.get(event) > Some(&0), "no seed reached `{event}`");
+    }
+}
+
+#[test]
+fn a_defect_is_noticed_on_srd() {
+    let defects =
+        [(Defect::OrderedFence, 15), (Defect::HastyCancel, 632), (Defect::HastyRevocation, 350)];
+    defects.into_iter().for_each(|(defect, first)| notice(defect, srd_seeds(first)));
+}
+
+fn notice(defect: Defect, seeds: impl Iterator<Item = u64>) {
+    let fails = |seed| Some((seed, simulate_with(seed, false, Some(defect)).err()?));
+    let found = seeds.take(10_000).find_map(fails);
+    let (seed, why) = found.unwrap_or_else(|| panic!("{defect:?} goes unnoticed"));
+    println!("{defect:?} fails seed {seed}: {why:.100}");
+    pass(seed, false);
 }
 
 #[test]
@@ -120,18 +149,12 @@ fn a_defect_in_the_worker_is_noticed() {
     let defects = [
         (Defect::HastyRevocation, 50),
         (Defect::NoQuiesce, 667),
-        (Defect::EarlyResend, 526),
+        (Defect::EarlyResend, 1734),
         (Defect::NoFence, 141),
         (Defect::HastySuccess, 26),
         (Defect::NoRecall, 219),
         (Defect::EndlessFailover, 0),
         (Defect::NoReplay, 46),
     ];
-    for (defect, first) in defects {
-        let fails = |seed| Some((seed, simulate_with(seed, false, Some(defect)).err()?));
-        let found = (first..first + 10_000).find_map(fails);
-        let (seed, why) = found.unwrap_or_else(|| panic!("{defect:?} goes unnoticed"));
-        println!("{defect:?} fails seed {seed}: {why:.100}");
-        pass(seed, false);
-    }
+    defects.into_iter().for_each(|(defect, first)| notice(defect, first..));
 }

@@ -1,4 +1,4 @@
-//! Two engines on timed fake NICs, with RC links.
+//! Two engines on timed fake NICs, RoCE or EFA.
 
 use std::time::Duration;
 
@@ -24,7 +24,6 @@ pub(super) fn connect(nics: &[FakeSpec], verbs: VerbsSettings) -> Timed {
             settings: settings.clone(),
             peer_terms: Terms::of(&settings),
             transport: Transport::Verbs,
-            can_write: true,
             nics: nics.iter().enumerate().map(open).collect(),
             pollers: nics.len(),
             home: 0,

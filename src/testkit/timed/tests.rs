@@ -92,6 +92,17 @@ fn equal_rails_all_fill() {
     }
 }
 
+/// A GPU of a p5 instance has four EFAs of 100 Gb/s.
+#[test]
+fn the_four_efas_of_a_gpu_all_fill() {
+    for direction in [Write, Read] {
+        let load =
+            Load { transfer_bytes: 320 << 20, ..request(Load::pages(direction, 32 << 10, 4)) };
+        let (share, figures) = run(&vec![FakeSpec::efa(); 4], load);
+        assert!(share > 0.9 && figures.shares.iter().all(|&it| it > 0.23));
+    }
+}
+
 #[test]
 fn a_short_transfer_takes_every_rail() {
     let mut timed = connect(&vec![nic(400.0, 10); 4], VerbsSettings::default());

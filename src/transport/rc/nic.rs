@@ -85,7 +85,7 @@ pub(super) fn access(writable: bool, remote: bool) -> Access {
     access
 }
 
-#[cfg(any(test, feature = "testkit"))]
+#[cfg(test)]
 impl crate::sys::verbs::fake::FakeFabric {
     /// As [`VerbsNic::on`], for a NIC that was plugged into this fabric.
     pub fn open(&self, name: &str, settings: &VerbsSettings) -> Result<Arc<VerbsNic>> {

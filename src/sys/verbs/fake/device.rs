@@ -8,12 +8,14 @@ use std::sync::Arc;
 use super::FakeFabric;
 use super::memory::Region;
 use super::queues::FakeQueues;
+use super::srd::FakeSrd;
 use super::state::{Bell, Domain};
 use crate::error::Result;
 use crate::sys::verbs::info::choose_gid;
 use crate::sys::verbs::provider::{Device, Event, MemoryKey, Queues, Shape, Source};
+use crate::sys::verbs::srd::SrdDevice;
 use crate::sys::verbs::work::Access;
-use crate::sys::verbs::{NicInfo, PortInfo, PortState};
+use crate::sys::verbs::{LinkLayer, NicInfo, PortInfo, PortState};
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -66,7 +68,10 @@ impl Device for FakeDevice {
             link_layer: nic.spec.link_layer,
             rate_gbps: nic.spec.timing.line_gbps,
             mtu_bytes: nic.spec.mtu_bytes,
-            max_message_bytes: nic.spec.max_message_bytes,
+            max_message_bytes: match nic.spec.link_layer {
+                LinkLayer::Efa => nic.spec.mtu_bytes,
+                _ => nic.spec.max_message_bytes,
+            },
             lid: state.lid(self.nic),
             chosen_gid: choose_gid(&gids),
             gids,
@@ -137,6 +142,10 @@ impl Device for FakeDevice {
 
     fn queues(self: Arc<Self>, shape: &Shape) -> io::Result<Box<dyn Queues>> {
         Ok(Box::new(FakeQueues::new(self, shape)?))
+    }
+
+    fn srd(self: Arc<Self>) -> io::Result<Box<dyn SrdDevice>> {
+        Ok(Box::new(FakeSrd(self)))
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {

@@ -116,7 +116,9 @@ impl<T> Lines<T> {
         let gbps = timing.line_gbps.min(self.ports[message.to].timing.line_gbps);
         let mut took_ps = f64::from(8000 * (bytes + PACKET_OVERHEAD_BYTES)) / gbps;
         if !std::mem::replace(&mut message.has_begun, true) {
-            took_ps = took_ps.max(1e12 / timing.messages_per_second);
+            // Its other packets fill the time until the next may start.
+            let rest_ps = 8000.0 * f64::from(message.left_bytes) / gbps;
+            took_ps = took_ps.max(1e12 / timing.messages_per_second - rest_ps);
         }
         let sent_ps = at_ps + took_ps as u64;
         if message.left_bytes == 0

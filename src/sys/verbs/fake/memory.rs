@@ -25,9 +25,13 @@ pub(super) struct Placement {
 impl State {
     /// The real address of a range of the region with this local key, if `access` is allowed.
     pub fn resolve(&self, pair: usize, range: Segment, access: Access) -> Option<u64> {
+        self.resolve_in(self.pairs[pair].domain, range, access)
+    }
+
+    pub fn resolve_in(&self, domain: usize, range: Segment, access: Access) -> Option<u64> {
         let region = self.regions.get(&range.key)?;
         let offset = range.address.checked_sub(region.iova)?;
-        let is_allowed = region.domain == self.pairs[pair].domain
+        let is_allowed = region.domain == domain
             && region.access.contains(access)
             && offset.checked_add(range.len.into())? <= region.len;
         is_allowed.then(|| region.address + offset)

@@ -19,10 +19,14 @@ mod device;
 pub(crate) mod lines;
 mod memory;
 mod queues;
+mod srd;
+mod srd_state;
+mod srd_wire;
 mod state;
 mod timed;
 mod wire;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -83,6 +87,22 @@ impl Default for FakeSpec {
     }
 }
 
+impl FakeSpec {
+    /// An EFA of 100 Gb/s. Its MTU is its longest send, and `max_message_bytes` its longest read,
+    /// which may be 0.
+    pub fn efa() -> Self {
+        let roce = Self::default();
+        Self {
+            vendor_id: NicInfo::AMAZON_VENDOR_ID,
+            link_layer: LinkLayer::Efa,
+            limits: NicLimits { max_queue_pairs: 256, max_queue_depth: 4096, ..roce.limits },
+            mtu_bytes: 8928,
+            timing: Timing { line_gbps: 100.0, messages_per_second: 2e6, round_trip_ns: 30_000 },
+            ..roce
+        }
+    }
+}
+
 /// One access of a NIC to memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Dma {
@@ -120,6 +140,7 @@ pub(crate) struct Live {
     pub devices: usize,
     pub registrations: usize,
     pub queue_pairs: usize,
+    pub address_handles: usize,
 }
 
 /// A handle to the fabric. A NIC's name must be one that was plugged in, or the call panics.
@@ -175,7 +196,8 @@ impl FakeFabric {
     /// Moves time on, lets each queue pair do a random, bounded amount of work, and says whether
     /// any work is left. A dead path fails only once its retries have taken their time.
     pub fn advance(&self, time: Duration) -> bool {
-        self.state().advance(time.as_nanos() as u64)
+        let mut state = self.state();
+        state.advance(time.as_nanos() as u64) | state.advance_srd()
     }
 
     pub fn now(&self) -> Duration {
@@ -257,6 +279,7 @@ impl FakeFabric {
             let pair = state.random.usize(pairs);
             state.fail_responder(pair);
         }
+        state.break_srd(name);
     }
 
     /// Kills one of the NIC's completion queues, chosen at random, with its event.
@@ -265,6 +288,7 @@ impl FakeFabric {
         if let Some(set) = state.random_set(name) {
             state.break_completions(set);
         }
+        state.break_srd(name);
     }
 
     /// Kills a NIC: it falls silent, refuses every command and raises its event.
@@ -295,6 +319,11 @@ impl FakeFabric {
         Ok(fd)
     }
 
+    /// How often each awkward thing has happened on SRD.
+    pub fn srd_tally(&self) -> BTreeMap<&'static str, u64> {
+        self.state().srd.tally.clone()
+    }
+
     /// Takes the violations so far, oldest first.
     pub fn take_violations(&self) -> Vec<Violation> {
         std::mem::take(&mut self.state().violations)
@@ -306,7 +335,8 @@ impl FakeFabric {
         Live {
             devices: state.domains.iter().filter(|domain| domain.is_open).count(),
             registrations: state.regions.len(),
-            queue_pairs: state.live_pairs.len(),
+            queue_pairs: state.live_pairs.len() + state.srd.qps.len(),
+            address_handles: state.srd.handles.len(),
         }
     }
 }

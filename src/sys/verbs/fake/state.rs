@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::lines::Lines;
 use super::memory::{Placement, Region};
+use super::srd_state::Srd;
 use super::{Dma, FakeSpec, Violation};
 use crate::sys::os::event::EventFd;
 use crate::sys::verbs::provider::{Event, PairShape, Path};
@@ -25,6 +26,7 @@ pub(super) struct State {
     /// Of a timed fabric, with a port for each NIC.
     pub lines: Option<Lines<Arrival>>,
     pub places_late: bool,
+    pub srd: Srd,
     pub nics: Vec<Nic>,
     pub domains: Vec<Domain>,
     /// Indexes are never used again.
@@ -154,11 +156,11 @@ pub(super) struct Bell {
 
 impl Bell {
     pub fn set(&self, is_rung: bool) {
-        self.is_rung.store(is_rung, Ordering::Relaxed);
+        let was_rung = self.is_rung.swap(is_rung, Ordering::Relaxed);
         match self.fd.get() {
             Some(fd) if is_rung => fd.ring(),
-            Some(fd) => fd.clear(),
-            None => {}
+            Some(fd) if was_rung => fd.clear(),
+            _ => {}
         }
     }
 
@@ -207,6 +209,7 @@ impl State {
             is_instant: false,
             lines: None,
             places_late: true,
+            srd: Srd::default(),
             nics: Vec::new(),
             domains: Vec::new(),
             sets: Vec::new(),

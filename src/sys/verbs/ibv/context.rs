@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::{fs, io, mem};
 
+use super::efadv::Efa;
 use super::ffi;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::os::{fork, is_out_of_descriptors};
@@ -163,13 +164,15 @@ impl Context {
 
     pub fn info(&self) -> Result<NicInfo> {
         let device = self.attributes()?;
-        let unsupported = match self.transport {
-            _ if self.is_efa => Some("EFA has no reliable connected queue pairs"),
-            ffi::ibv_transport_type::IBV_TRANSPORT_IB => None,
-            ffi::ibv_transport_type::IBV_TRANSPORT_IWARP => {
-                Some("iWARP connects only through the RDMA connection manager")
+        // SAFETY: The context is open.
+        let efa = self.is_efa.then(|| unsafe { Efa::of(self.raw()) });
+        let unsupported = match (&efa, self.transport) {
+            (Some(efa), _) => efa.as_ref().err().map(io::Error::to_string),
+            (None, ffi::ibv_transport_type::IBV_TRANSPORT_IB) => None,
+            (None, ffi::ibv_transport_type::IBV_TRANSPORT_IWARP) => {
+                Some("iWARP connects only through the RDMA connection manager".to_owned())
             }
-            _ => Some("it speaks neither InfiniBand nor RoCE"),
+            (None, _) => Some("it speaks neither InfiniBand nor RoCE".to_owned()),
         };
         let limit = |value: c_int| value.max(0) as u32;
         Ok(NicInfo {
@@ -177,7 +180,7 @@ impl Context {
             vendor_id: device.vendor_id,
             part_id: device.vendor_part_id,
             firmware: text(&device.fw_ver),
-            rdma_read: device.max_sge_rd > 0 || !self.is_efa,
+            rdma_read: efa.is_none_or(|efa| efa.is_ok_and(|(_, it)| it.max_read_bytes() > 0)),
             limits: NicLimits {
                 max_registration_bytes: device.max_mr_size,
                 max_registrations: limit(device.max_mr),
@@ -187,7 +190,7 @@ impl Context {
                 max_reads_out: limit(device.max_qp_init_rd_atom),
                 max_reads_in: limit(device.max_qp_rd_atom),
             },
-            unsupported: unsupported.map(str::to_owned),
+            unsupported,
             ports: (1..=device.phys_port_cnt).filter_map(|port| self.port(port).ok()).collect(),
         })
     }
@@ -215,8 +218,8 @@ impl Context {
         };
         // An address names its source GID in eight bits, so later entries are of no use.
         let gids: Vec<_> = (0..port.gid_tbl_len.min(256))
-            .filter_map(|index| self.gid(number, index as u8, link_layer))
-            .collect();
+            .filter_map(|index| self.gid(number, index as u8, link_layer).transpose())
+            .collect::<io::Result<_>>()?;
         Ok(PortInfo {
             number,
             state: port_state(&port),
@@ -230,12 +233,23 @@ impl Context {
         })
     }
 
-    fn gid(&self, port: u8, index: u8, link_layer: LinkLayer) -> Option<GidInfo> {
+    fn gid(&self, port: u8, index: u8, link_layer: LinkLayer) -> io::Result<Option<GidInfo>> {
         let mut gid = ffi::ibv_gid { raw: [0; 16] };
         // SAFETY: The context is open and the GID is writable.
-        check(unsafe { ffi::ibv_query_gid(self.raw(), port, index.into(), &mut gid) }).ok()?;
-        // SAFETY: Both forms of the union are 16 plain bytes.
-        let value = Ipv6Addr::from(unsafe { gid.raw });
+        match check(unsafe { ffi::ibv_query_gid(self.raw(), port, index.into(), &mut gid) }) {
+            // SAFETY: Both forms of the union are 16 plain bytes.
+            Ok(()) => Ok(self.describe_gid((port, index), unsafe { gid.raw }.into(), link_layer)),
+            Err(cause) if is_out_of_descriptors(&cause) => Err(cause),
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn describe_gid(
+        &self,
+        (port, index): (u8, u8),
+        value: Ipv6Addr,
+        link_layer: LinkLayer,
+    ) -> Option<GidInfo> {
         // An unused entry is all zeros, or on InfiniBand a bare subnet prefix.
         if value.is_unspecified()
             || (link_layer == LinkLayer::InfiniBand && value.to_bits() as u64 == 0)

@@ -17,9 +17,11 @@ use super::ffi;
 use super::indirect::IndirectKey;
 use super::mlx5dv::Mlx5;
 use super::queues::RealQueues;
+use super::srd::RealSrd;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::os::random;
 use crate::sys::verbs::provider::{Device, Event, MemoryKey, Queues, Shape, Source};
+use crate::sys::verbs::srd::SrdDevice;
 use crate::sys::verbs::work::{Access, Segment};
 use crate::sys::verbs::{NicInfo, PortInfo};
 
@@ -138,6 +140,10 @@ impl Device for RealDevice {
 
     fn direct_queues(self: Arc<Self>, shape: &Shape) -> io::Result<Box<dyn Queues>> {
         Ok(Box::new(DirectQueues::new(self.0.clone(), shape)?))
+    }
+
+    fn srd(self: Arc<Self>) -> io::Result<Box<dyn SrdDevice>> {
+        Ok(Box::new(RealSrd::new(self.0.clone())?))
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {

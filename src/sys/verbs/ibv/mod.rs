@@ -6,12 +6,14 @@ mod direct;
 #[cfg(all(test, not(spinlane_loom)))]
 mod direct_tests;
 mod domain;
+mod efadv;
 mod indirect;
 mod layout;
 #[cfg(feature = "verbs-dlopen")]
 mod loaded;
 mod mlx5dv;
 mod queues;
+mod srd;
 #[cfg(all(test, not(spinlane_loom)))]
 mod tests;
 mod thread_domain;

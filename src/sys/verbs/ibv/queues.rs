@@ -180,7 +180,7 @@ impl Stopper for Commands {
 }
 
 #[inline]
-fn accepted(code: c_int) -> Result<(), Refused> {
+pub(super) fn accepted(code: c_int) -> Result<(), Refused> {
     check(code).map_err(|cause| Refused { errno: cause.raw_os_error().unwrap_or(libc::EIO) })
 }
 

@@ -8,7 +8,7 @@ mod on_verbs {
 
     #[test]
     #[ignore = "needs an RDMA device"]
-    fn a_forked_child_neither_stops_nor_destroys_the_parents_queues() {
+    fn a_forked_child_neither_stops_nor_destroys_the_parents_queues_on_rc() {
         let nics = devices().unwrap();
         let name = &nics.iter().find(|nic| nic.unsupported.is_none()).unwrap().name;
         let (device, memory) = (open(name).unwrap(), Mapping::anonymous(4096).unwrap());
