@@ -6,6 +6,7 @@ use std::fmt::Display;
 
 use pyo3::buffer::{ElementType, PyUntypedBuffer};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyTuple};
 
@@ -26,8 +27,26 @@ pub fn flat<T: Unsigned>(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<
     at_most(MAX_LISTED, object, name)
 }
 
+/// As [`flat`], in the memory of an empty vector if that is large enough.
+pub fn flat_in(spare: Vec<u64>, object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u64>> {
+    read(spare, MAX_LISTED, object, name)
+}
+
 /// As [`flat`], with a lower limit.
 pub fn at_most<T: Unsigned>(
+    limit: usize,
+    object: &Bound<'_, PyAny>,
+    name: &str,
+) -> PyResult<Vec<T>> {
+    read(Vec::new(), limit, object, name)
+}
+
+fn room_in<T>(spare: Vec<T>, len: usize, name: &str) -> PyResult<Vec<T>> {
+    if spare.capacity() >= len { Ok(spare) } else { room_for(len, name) }
+}
+
+fn read<T: Unsigned>(
+    spare: Vec<T>,
     limit: usize,
     object: &Bound<'_, PyAny>,
     name: &str,
@@ -36,7 +55,14 @@ pub fn at_most<T: Unsigned>(
     let len = len_of(object).unwrap_or(0);
     check_len(name, len, limit, "numbers")?;
     if is_listed(object) {
-        let mut all = room_for(len, name)?;
+        let mut all = room_in(spare, len, name)?;
+        if let Ok(list) = object.cast_exact::<PyList>() {
+            all.extend((0..len).map_while(|at| T::try_from(plain_item(list, at)?).ok()));
+            if all.len() == len {
+                return Ok(all);
+            }
+            all.clear();
+        }
         for item in object.try_iter()?.take(len) {
             all.push(one(&item?, name)?);
         }
@@ -44,7 +70,9 @@ pub fn at_most<T: Unsigned>(
     }
     let buffer = buffer(object, limit)?;
     match buffer.shape() {
-        &[len] => check_len(name, len, limit, "numbers").and_then(|()| from_buffer(&buffer, name)),
+        &[len] => {
+            check_len(name, len, limit, "numbers").and_then(|()| from_buffer(spare, &buffer, name))
+        }
         shape => Err(InputError::new_err(format!("{name} has shape {shape:?}, and must be flat"))),
     }
 }
@@ -67,9 +95,8 @@ pub fn triples(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u64>> {
     }
     let buffer = buffer(object, 3 * rows)?;
     match buffer.shape() {
-        &[rows, 3] => {
-            check_len(name, rows, MAX_LISTED, "rows").and_then(|()| from_buffer(&buffer, name))
-        }
+        &[rows, 3] => check_len(name, rows, MAX_LISTED, "rows")
+            .and_then(|()| from_buffer(Vec::new(), &buffer, name)),
         shape => Err(misshapen(format!("and has shape {shape:?}"))),
     }
 }
@@ -78,6 +105,20 @@ fn is_listed(object: &Bound<'_, PyAny>) -> bool {
     object.is_instance_of::<PyList>()
         || object.is_instance_of::<PyTuple>()
         || object.is_instance_of::<PyRange>()
+}
+
+/// An item that is an `int` below 2**64 - 1. PyO3's way counts references, and copies an address
+/// byte by byte.
+#[inline]
+fn plain_item(list: &Bound<'_, PyList>, at: usize) -> Option<u64> {
+    // SAFETY: The GIL is held, and no Python code runs between borrowing the item and reading it.
+    // The first call checks the index, and the second the pointer and the type.
+    let value = unsafe { ffi::PyLong_AsSize_t(ffi::PyList_GetItem(list.as_ptr(), at as isize)) };
+    if value == usize::MAX {
+        drop(PyErr::take(list.py()));
+        return None;
+    }
+    Some(value as u64)
 }
 
 fn one<T: Unsigned>(item: &Bound<'_, PyAny>, name: &str) -> PyResult<T> {
@@ -97,7 +138,11 @@ fn buffer(object: &Bound<'_, PyAny>, limit: usize) -> PyResult<PyUntypedBuffer> 
     })
 }
 
-fn from_buffer<T: Unsigned>(buffer: &PyUntypedBuffer, name: &str) -> PyResult<Vec<T>> {
+fn from_buffer<T: Unsigned>(
+    spare: Vec<T>,
+    buffer: &PyUntypedBuffer,
+    name: &str,
+) -> PyResult<Vec<T>> {
     use ElementType::{SignedInteger, UnsignedInteger};
     let format = buffer.format();
     let is_big_endian = matches!(format.to_bytes(), [b'>' | b'!', ..]);
@@ -106,14 +151,14 @@ fn from_buffer<T: Unsigned>(buffer: &PyUntypedBuffer, name: &str) -> PyResult<Ve
         _ if buffer.suboffsets().is_some() => {
             Err(PyTypeError::new_err(format!("{name} is an array of pointers; copy it")))
         }
-        (SignedInteger { .. }, 1) => convert::<i8, i64, T>(buffer, name),
-        (SignedInteger { .. }, 2) => convert::<i16, i64, T>(buffer, name),
-        (SignedInteger { .. }, 4) => convert::<i32, i64, T>(buffer, name),
-        (SignedInteger { .. }, 8) => convert::<i64, i64, T>(buffer, name),
-        (UnsignedInteger { .. }, 1) => convert::<u8, u64, T>(buffer, name),
-        (UnsignedInteger { .. }, 2) => convert::<u16, u64, T>(buffer, name),
-        (UnsignedInteger { .. }, 4) => convert::<u32, u64, T>(buffer, name),
-        (UnsignedInteger { .. }, 8) => convert::<u64, u64, T>(buffer, name),
+        (SignedInteger { .. }, 1) => convert::<i8, i64, T>(spare, buffer, name),
+        (SignedInteger { .. }, 2) => convert::<i16, i64, T>(spare, buffer, name),
+        (SignedInteger { .. }, 4) => convert::<i32, i64, T>(spare, buffer, name),
+        (SignedInteger { .. }, 8) => convert::<i64, i64, T>(spare, buffer, name),
+        (UnsignedInteger { .. }, 1) => convert::<u8, u64, T>(spare, buffer, name),
+        (UnsignedInteger { .. }, 2) => convert::<u16, u64, T>(spare, buffer, name),
+        (UnsignedInteger { .. }, 4) => convert::<u32, u64, T>(spare, buffer, name),
+        (UnsignedInteger { .. }, 8) => convert::<u64, u64, T>(spare, buffer, name),
         _ => Err(PyTypeError::new_err(format!(
             "{name} must hold integers, and its elements have the format {format:?}"
         ))),
@@ -122,10 +167,11 @@ fn from_buffer<T: Unsigned>(buffer: &PyUntypedBuffer, name: &str) -> PyResult<Ve
 
 /// The buffer has one or two dimensions, and its elements are `Item`s.
 fn convert<Item: Into<Wide>, Wide: Copy + Display, T: Unsigned + TryFrom<Wide>>(
+    spare: Vec<T>,
     buffer: &PyUntypedBuffer,
     name: &str,
 ) -> PyResult<Vec<T>> {
-    let (mut all, mut bad) = (room_for(buffer.item_count(), name)?, None);
+    let (mut all, mut bad) = (room_in(spare, buffer.item_count(), name)?, None);
     let first = buffer.buf_ptr().cast::<Item>();
     // With no early exit, the length is known and the loop is tight.
     let mut one = |offset: isize| {

@@ -173,6 +173,32 @@ def test_a_piece_spans_neighbours_at_both_ends_but_no_gap(protocol):
     assert not b.memory.any()
 
 
+@pytest.mark.parametrize("page", [0, 48, 64])
+def test_random_pieces_in_random_registrations(page):
+    """With a `page`, they are equally long, as a cache's are."""
+    a, b, random = Side("tcp", 0), Side("tcp", 0), np.random.default_rng(page)
+    for seams in [0, 3, 3, 40, 40, 300]:
+        edges = {}
+        for side in a, b:
+            inner = random.choice(SIZE // 64, seams) * 64 + random.integers(0, 2)
+            edges[side] = np.unique([0, SIZE, *inner])
+            starts = side.at + edges[side][:-1]
+            assert side.engine.batch_register_memory(starts, np.diff(edges[side])) == 0
+        step = page or 512
+        near, far = (random.permutation(SIZE // step)[:100] * step for _ in range(2))
+        lengths = np.full(100, page) if page else random.integers(0, 5, 100) * 127
+        lists = [(a.at + near).tolist(), list(b.at + far), lengths.tolist()]
+        for opcode, source, target in (1, (a, near), (b, far)), (0, (b, far), (a, near)):
+            randomised(source[0])
+            target[0].memory[:], expected = 0, np.zeros(SIZE, np.uint8)
+            for start, to, length in zip(source[1], target[1], lengths, strict=True):
+                expected[to : to + length] = source[0].memory[start : start + length]
+            assert a.engine.batch_transfer_sync(b.name, *lists, TransferOpcode(opcode)) == 0
+            assert np.array_equal(target[0].memory, expected)
+        for side in a, b:
+            assert side.engine.batch_unregister_memory(side.at + edges[side][:-1]) == 0
+
+
 def test_local_memory_needs_no_registration(protocol):
     a, b = randomised(Side(protocol, 0)), Side(protocol, 0).registered()
     assert a.engine.register_memory(a.at, 1024) == 0

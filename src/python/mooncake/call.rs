@@ -132,7 +132,7 @@ impl Call {
     fn step(&mut self, port: &ThreadPort, has_room: &mut bool) -> PyResult<bool> {
         self.batch.check()?;
         loop {
-            let split = || self.batch.split(&self.client.imports(), self.validity);
+            let mut split = || self.batch.split(&self.client.imports(), self.validity);
             self.stage = match &mut self.stage {
                 Stage::Gated(event) => {
                     self.start = Instant::now();

@@ -35,7 +35,8 @@ impl Lookups {
     pub fn new(client: Arc<Client>, batch: &Batch, validity: Validity) -> Self {
         let (unasked, asked, pending) = Default::default();
         let mut lookups = Self { client, validity, unasked, asked, pending, outcome: Ok(()) };
-        let ranges = batch.pieces().map(|piece| (piece.remote, piece.remote + piece.len));
+        let ranges =
+            batch.pieces().map(|piece| (piece.remote, piece.remote.saturating_add(piece.len)));
         let mut unknown = Vec::from_iter(ranges.filter(|&range| !lookups.is_known(range)));
         unknown.sort_unstable();
         // Many pages lie in few registrations, all of which an even sample finds in one round.

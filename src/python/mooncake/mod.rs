@@ -7,6 +7,7 @@ mod call;
 mod client;
 mod contact;
 mod engine;
+mod lists;
 mod lookups;
 mod machine;
 mod notifications;
@@ -22,6 +23,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<engine::Mooncake>()?;
     module.add_class::<background::MooncakeBatch>()?;
     module.add_function(wrap_pyfunction!(machine::configured, module)?)?;
+    module.add_function(wrap_pyfunction!(machine::host_address, module)?)?;
     module.add_function(wrap_pyfunction!(machine::nearest_nics, module)?)?;
     module.add_function(wrap_pyfunction!(machine::nic_ports, module)?)
 }

@@ -16,6 +16,15 @@ impl<T> Row<T> {
         (self.address..self.end()).contains(&address)
     }
 
+    /// How many pieces it holds before the first that it does not. It holds every empty one.
+    pub fn count_held(&self, addresses: &[u64], lengths: &[u64]) -> usize {
+        let (start, end) = (self.address, self.end());
+        let is_held = |&(&address, &len): &(&u64, &u64)| {
+            (start..end).contains(&address) && len <= end - address || len == 0
+        };
+        addresses.iter().zip(lengths).take_while(is_held).count()
+    }
+
     /// A peer may state a range that passes the end of the address space.
     pub fn end(&self) -> u64 {
         self.address.saturating_add(self.len)

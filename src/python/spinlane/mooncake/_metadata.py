@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import http.client
 import ipaddress
 import json
@@ -14,11 +13,11 @@ import urllib.request
 from urllib.parse import quote, urlsplit
 
 from .._errors import ConfigError, PeerError
+from .._native import host_address
 from . import _settings
 
 _TIMEOUT_SECONDS = 3
 _MAX_VALUE_BYTES = 4096
-_SIOCGIFADDR = 0x8915
 _DEFAULT_LEGACY_PORT = 12001
 
 
@@ -52,7 +51,7 @@ class MetadataServer:
             return given
         if _reaches_other_hosts(host):
             return host
-        candidates = [self._route(), *_interface_addresses()]
+        candidates = [self._route(), host_address() or ""]
         return next(filter(_reaches_other_hosts, candidates), candidates[0] or "127.0.0.1")
 
     def _route(self) -> str:
@@ -109,13 +108,3 @@ def _reaches_other_hosts(host: str) -> bool:
     except ValueError:
         return False
     return not (address.is_loopback or address.is_unspecified)
-
-
-def _interface_addresses() -> list[str]:
-    found = []
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, interface in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(interface).ljust(40, b"\0"))
-                found.append(socket.inet_ntoa(answer[20:24]))
-    return found
