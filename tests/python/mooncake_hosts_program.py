@@ -12,8 +12,9 @@ import tempfile
 from pathlib import Path
 
 HOST = """
-import ctypes, json, os, resource, sys
+import ctypes, json, os, sys
 from mooncake.engine import TransferEngine
+from spinlane.serving import choose_nics
 engine, memory = TransferEngine(), ctypes.create_string_buffer(1 << 20)
 at = ctypes.addressof(memory)
 for line in sys.stdin:
@@ -161,6 +162,7 @@ def verbs_listed_nics_that_do_not_work_are_skipped():
         assert f"WARNING: skipping the NIC {skipped}" in server.log()
         assert server("engine.prometheus()").count("spinlane_nic_bytes_total{") == 1
     assert "use transport verbs, path rdma" in client.log()
+    assert server("repr(choose_nics('mlx5_3,mlx5_2'))") == "[<spinlane.Nic nic:mlx5_2:1>]"
     filtered = Host(MC_TE_FILTERS="mlx5_1,mlx5_2")
     for devices, expected in ("", ["mlx5_1", "mlx5_2"]), ("mlx5_0,mlx5_1", ["mlx5_1"]):
         near, far = json.loads(filtered(f"engine.get_local_topology({devices!r})"))["cpu:0"]

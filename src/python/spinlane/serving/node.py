@@ -12,7 +12,7 @@ from dataclasses import replace
 from .. import Address
 from .._errors import Error, PeerFault
 from .._native import Engine, Nic, Peer, Region
-from ..mooncake._settings import server_settings
+from ..mooncake._settings import server_settings, usable_ports
 from .layout import Layout
 from .mailbox import Mailbox, drop, log
 from .receiver import Load, Prefill, Receiver
@@ -27,9 +27,11 @@ _EXPIRY_SECONDS = 0.25
 def choose_nics(devices: str | None) -> list[Nic] | None:
     """The NICs that the server names, else those of spinlane's settings.
 
-    With neither, the engine takes those nearest to the cache, and keeps others for a failure.
+    With neither, the engine takes those nearest to the cache, and keeps others for a failure. A
+    named one that does not work is skipped. If none does, starting the engine fails.
     """
-    return [Nic(devices)] if devices else None
+    ports = usable_ports(devices) if devices else None
+    return None if ports is None else [Nic(",".join(ports) or devices or "")]
 
 
 class Node:
