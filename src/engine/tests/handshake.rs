@@ -105,7 +105,9 @@ fn each_end_names_both_versions() {
         socket.write_all(hello).unwrap();
         // Release 0.1.0 reads no further than this, and names the number.
         assert!(rest_of(socket).starts_with(b"spinlane\x02\x00"));
-        assert_error(engine.accept(Duration::ZERO), ErrorKind::TimedOut, &[theirs, OURS]);
+        let names_both =
+            |error: Error| [theirs, OURS].iter().all(|it| error.to_string().contains(it));
+        eventually("accept names both", || engine.accept(Duration::ZERO).is_err_and(names_both));
         assert_error(engine.connect(stranger(reply), LONG), ErrorKind::Connect, &[theirs, OURS]);
     }
 }

@@ -48,6 +48,7 @@ impl Server {
         let service = Service { name: name.to_owned(), registry, notifications };
         let server = Arc::new(Self { service, clients, closed, waker });
         let event_loop = EventLoop {
+            runtime: runtime.clone(),
             server: server.clone(),
             port: engine.port(PORT_DEPTH)?,
             pools: vec![pool(engine, 0)?],
@@ -97,6 +98,7 @@ enum Awaited {
 }
 
 struct EventLoop {
+    runtime: Arc<Runtime>,
     server: Arc<Server>,
     port: Port,
     pools: Vec<Pool>,
@@ -202,7 +204,9 @@ impl EventLoop {
         work: impl FnOnce(&mut Self, &mut Contact) -> Result<(), String>,
     ) {
         let Some(mut contact) = self.contacts.remove(&id) else { return };
-        if let Err(cause) = work(self, &mut contact).and_then(|()| self.send(&mut contact)) {
+        if let Err(cause) = work(self, &mut contact).and_then(|()| self.send(&mut contact))
+            && self.runtime.engine().is_ok()
+        {
             contact.dismiss(&cause);
         }
         self.contacts.insert(id, contact);
