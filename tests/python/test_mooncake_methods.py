@@ -255,6 +255,15 @@ def test_registering_reads_no_list_of_mappings_for_each_buffer():
     assert a.engine.batch_unregister_memory(addresses) == 0
 
 
+def test_our_own_choice_of_nics_wins_over_mooncakes_variables(monkeypatch):
+    from spinlane.mooncake._settings import nic_settings
+
+    monkeypatch.setenv("MC_IB_PORT", "200")
+    assert nic_settings("") == {"forbid": "verbs"}
+    monkeypatch.setenv("SPINLANE_NIC", "shm")
+    assert nic_settings("") == {"verbs.relaxed_ordering": True}
+
+
 @pytest.mark.parametrize(
     ("host", "word", "devices", "variables", "transport", "warning"),
     [

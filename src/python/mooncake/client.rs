@@ -19,6 +19,10 @@ use crate::python::patience::Patience;
 use crate::python::ports::{Flight, ThreadPort};
 use crate::{Message, Path, Peer, Rejected, Remote};
 
+/// An answer gives ages as of its sending. If a round trip took longer than this, the request is
+/// taken to have been held up, so that a late one does not find newer memory to be old enough.
+const LONGEST_ANSWER: Duration = Duration::from_secs(1);
+
 pub struct Import {
     pub remote: Remote,
     /// When the lookup that found it was sent.
@@ -156,7 +160,8 @@ impl Client {
         let enter = |Entry { address, age, descriptor }| {
             // It fails if the grant has been revoked since.
             if let Ok(remote) = self.peer.import(&descriptor) {
-                let (len, made) = (remote.len(), asked.checked_sub(age));
+                let since = age.saturating_add(asked.elapsed().min(LONGEST_ANSWER));
+                let (len, made) = (remote.len(), Instant::now().checked_sub(since));
                 self.imports_mut().insert(Row {
                     address,
                     len,

@@ -122,6 +122,10 @@ impl EventLoop {
                 if completion.token == wake {
                     break completion.result.ok()?;
                 }
+                // So that no removal follows the answer that finds its successor.
+                if !self.closings.is_empty() {
+                    self.catch_up(engine);
+                }
                 self.complete(completion);
             }
         }

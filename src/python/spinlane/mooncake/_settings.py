@@ -177,6 +177,8 @@ def nic_settings(devices: str) -> dict[str, object]:
     """Unlike a NIC that is named, one that passes a filter is left out if it cannot be opened."""
     relaxed = number("MC_IB_PCI_RELAXED_ORDERING", range(3), 1) != 0
     settings = _below_ours({"verbs.relaxed_ordering": relaxed})
+    if not devices.strip() and "nic" in configured():
+        return settings
     ports, port = usable_ports(devices), number("MC_IB_PORT", range(1, 256), 0)
     if port:
         ports = [it for it in (all_ports() if ports is None else ports) if it.endswith(f":{port}")]
