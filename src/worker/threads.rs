@@ -1,7 +1,7 @@
 //! Who steps the workers: a pinned thread each, or the one port of an inline engine.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -37,6 +37,8 @@ pub(crate) struct Pollers {
     /// Why the engine is stopping, and the same as a flag for the polling loop.
     cause: OnceLock<Fault>,
     is_stopping: AtomicBool,
+    /// The threads that may have messages to send. Relaxed: a count alone.
+    lingering: AtomicIsize,
     /// The workers that have halted, and whether all of them became quiet.
     halted: Mutex<(Vec<Worker>, bool)>,
     /// The engine's ports, whose threads are woken when it has stopped.
@@ -54,6 +56,7 @@ impl Pollers {
             dormant: Mutex::new(None),
             cause: OnceLock::new(),
             is_stopping: AtomicBool::new(false),
+            lingering: AtomicIsize::new(0),
             halted: Mutex::new((Vec::new(), true)),
             ports: Mutex::new(Vec::new()),
         })
@@ -123,6 +126,7 @@ impl Pollers {
 
     /// A poller's life.
     fn run(&self, mut poller: Poller) {
+        self.lingering.fetch_add(1, Ordering::Relaxed);
         let polled = catch_unwind(AssertUnwindSafe(|| {
             while !self.is_stopping() {
                 if poller.timed_pass() == 0 {
@@ -172,6 +176,13 @@ impl Pollers {
                 poller.worker.leave_fast_path();
                 (0..TENDING_PASSES).any(|_| poller.timed_pass() == 0);
                 poller.worker.is_flushed()
+            });
+        }
+        // A peer on TCP is lost with any of its links, so none is shut while another lingers.
+        self.lingering.fetch_sub(1, Ordering::Relaxed);
+        if !has_panicked {
+            wait_for(nanoseconds(self.workers.settings.linger), &mut || {
+                self.lingering.load(Ordering::Relaxed) <= 0
             });
         }
         let mut worker = poller.worker;

@@ -213,7 +213,7 @@ impl Hub {
             false => queues.arm(),
         }
         let is_urgent = queues.is_condemned() && queues.has_read_qp();
-        let is_needed = (is_polled || !self.has_events) && queues.has_sleepers();
+        let is_needed = !self.has_events || (is_polled && queues.has_sleepers());
         let _over = queues.sweep();
         drop(queues);
         match (is_urgent, is_needed) {

@@ -66,7 +66,7 @@ pub(super) struct Mailbox {
     pub qkey_check: Single,
     /// What the next note takes along, for a probe.
     pub padding: Segment,
-    /// Once there is one, nothing more is posted or taken.
+    /// Once there is one, nothing more is posted.
     pub fault: Option<Fault>,
     /// Whether something has happened since its link last looked.
     pub has_news: bool,
@@ -149,7 +149,8 @@ impl Mailbox {
     /// The payload is readable.
     #[inline]
     pub unsafe fn take_packet(&mut self, header: Header, payload: Span) {
-        if self.fault.is_some() {
+        // A failed send may be reported ahead of packets that came before it.
+        if matches!(self.fault, Some(Fault::Protocol | Fault::LinkDown)) {
             return;
         }
         for (credits, released) in self.credits.iter_mut().zip(header.released) {
