@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 use super::packet::{READ, RequestId};
-use crate::memory::batch::{Batch, Piece};
+use crate::memory::batch::{Batch, Grid, Piece};
 use crate::sys::verbs::srd::SrdRead;
 use crate::sys::verbs::work::Segment;
 use crate::transport::{Keyed, MAX_NAMED};
@@ -35,47 +35,23 @@ impl Reads {
     }
 
     /// Makes reads for as many leading pieces as there is room for, and returns how many.
-    #[inline]
     pub fn add(&mut self, batch: Batch<'_>, ends: [Keyed; 2]) -> usize {
-        match batch {
-            Batch::Pages(grid, pairs) => self.add_each(pairs, |&pair| grid.piece(pair), ends),
-            Batch::Ranges(pieces) => self.add_each(pieces, |&piece| piece, ends),
+        let (places, merge_bytes) = (self.requests.len(), MERGE_BYTES.min(self.max_piece_bytes));
+        let mut count = 0;
+        // The free places may lie on both sides of the ring's end.
+        while count < batch.count() && self.made < self.retired + places as u64 {
+            let (start, free) =
+                (self.made as usize % places, self.retired + places as u64 - self.made);
+            let room = &mut self.requests[start..places.min(start + free as usize)];
+            let [made, taken] = match batch.skip(count) {
+                Batch::Pages(grid, pairs) => {
+                    fill_with_pages(room, (grid, pairs), ends, merge_bytes)
+                }
+                Batch::Ranges(pieces) => fill_with_ranges(room, pieces, ends, merge_bytes),
+            };
+            (self.made, count) = (self.made + made as u64, count + taken);
         }
-    }
-
-    /// This is the loop that runs once for every page. The remote address comes from the peer, so
-    /// sums wrap. Its NIC refuses one that has.
-    #[inline(never)]
-    fn add_each<T>(
-        &mut self,
-        all: &[T],
-        piece: impl Fn(&T) -> Piece,
-        [local, remote]: [Keyed; 2],
-    ) -> usize {
-        let (mask, merge_bytes) =
-            (self.requests.len() - 1, u64::from(MERGE_BYTES.min(self.max_piece_bytes)));
-        let (mut made, end, mut left) = (self.made, self.retired + mask as u64 + 1, all);
-        while made < end
-            && let Some(first) = left.split_off_first()
-        {
-            let Piece { source, destination, mut len } = piece(first);
-            while let Some(next) = left.first().map(&piece)
-                && next.source == source + len
-                && next.destination == destination + len
-                && len + next.len <= merge_bytes
-            {
-                (len, left) = (len + next.len, &left[1..]);
-            }
-            let len = u32::try_from(len).expect("a length is never cut short");
-            let request = &mut self.requests[made as usize & mask];
-            let address = local.address.wrapping_add(destination);
-            request.local = Segment { address, len, key: local.key };
-            request.remote_address = remote.address.wrapping_add(source);
-            request.remote_key = remote.key;
-            made += 1;
-        }
-        self.made = made;
-        all.len() - left.len()
+        count
     }
 
     pub fn name(&mut self, id: u64) {
@@ -87,4 +63,83 @@ impl Reads {
         self.named.front().filter(|&&(_, count)| count <= self.retired)?;
         self.named.pop_front().map(|(id, _)| id)
     }
+}
+
+/// The remote address comes from the peer, so sums wrap. Its NIC refuses one that has.
+#[inline(always)]
+fn fill(request: &mut SrdRead, piece: Piece, [local, remote]: [Keyed; 2]) {
+    let address = local.address.wrapping_add(piece.destination);
+    request.local = Segment { address, len: piece.len as u32, key: local.key };
+    request.remote_address = remote.address.wrapping_add(piece.source);
+    request.remote_key = remote.key;
+}
+
+/// Fills leading requests, and says how many, and with how many pages.
+fn fill_with_pages(
+    requests: &mut [SrdRead],
+    (grid, pairs): (Grid, &[[u32; 2]]),
+    ends: [Keyed; 2],
+    merge_bytes: u32,
+) -> [usize; 2] {
+    assert!(grid.len <= u32::MAX.into(), "a length is never cut short");
+    let is_dense = [grid.source_stride, grid.destination_stride] == [grid.len; 2];
+    let (mut made, mut taken) = (0, 0);
+    while made < requests.len() && taken < pairs.len() {
+        let count = scatter(&mut requests[made..], (grid, &pairs[taken..]), ends);
+        (made, taken) = (made + count, taken + count);
+        let len = &mut requests[made - 1].local.len;
+        while is_dense
+            && pairs.get(taken).map(|next| next.map(u64::from))
+                == Some(pairs[taken - 1].map(|page| u64::from(page) + 1))
+            && u64::from(*len) + grid.len <= merge_bytes.into()
+        {
+            (*len, taken) = (*len + grid.len as u32, taken + 1);
+        }
+    }
+    [made, taken]
+}
+
+/// Gives each page a request, up to the first that may continue the one before it. This is the loop
+/// that runs once for every page, in a function of its own so that it has the registers to itself.
+#[inline(never)]
+fn scatter(
+    requests: &mut [SrdRead],
+    (grid, pairs): (Grid, &[[u32; 2]]),
+    ends: [Keyed; 2],
+) -> usize {
+    // Both page numbers in one word. A false match only ends the loop early.
+    let word = |pair: &[u32; 2]| u64::from(pair[0]) | u64::from(pair[1]) << 32;
+    let (mut count, mut neighbour) = (0, 0);
+    for (request, pair) in requests.iter_mut().zip(pairs) {
+        if word(pair) == neighbour && count > 0 {
+            break;
+        }
+        fill(request, grid.piece(*pair), ends);
+        (count, neighbour) = (count + 1, word(pair).wrapping_add(word(&[1, 1])));
+    }
+    count
+}
+
+/// The same for ranges.
+fn fill_with_ranges(
+    requests: &mut [SrdRead],
+    pieces: &[Piece],
+    ends: [Keyed; 2],
+    merge_bytes: u32,
+) -> [usize; 2] {
+    let (mut made, mut left) = (0, pieces);
+    for request in requests {
+        let Some(&(mut run)) = left.split_off_first() else { break };
+        while let Some(next) = left.first()
+            && next.source == run.source + run.len
+            && next.destination == run.destination + run.len
+            && run.len + next.len <= merge_bytes.into()
+        {
+            (run.len, left) = (run.len + next.len, &left[1..]);
+        }
+        assert!(run.len <= u32::MAX.into(), "a length is never cut short");
+        fill(request, run, ends);
+        made += 1;
+    }
+    [made, pieces.len() - left.len()]
 }
