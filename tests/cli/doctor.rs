@@ -97,4 +97,17 @@ mod on_verbs {
         assert_eq!(statuses(&report, "rdma, mlx5_0:1 to mlx5_1:1"), ["broken"]);
         assert!(report["findings"][0]["remedy"].as_str().unwrap().contains("MTU"), "{report}");
     }
+
+    #[test]
+    #[ignore = "needs the emulated EFA"]
+    fn emulated_devices_that_do_not_meet_point_to_the_security_group_on_efa() {
+        let _turn = turn();
+        assert!(run(&mut spinlane("info")).out.contains("security group"));
+        let (ended, report) = between_hosts(&on(&[0]), &on(&[1, 3]));
+        ended.fails(1, "broken checks: 1");
+        let findings = report["findings"].as_array().unwrap();
+        assert!(findings[0]["read_gb_per_s"].as_f64() > Some(0.0), "{report}");
+        assert_eq!(statuses(&report, "rdma, efa_0:1 to efa_3:1"), ["broken"]);
+        assert!(findings[1]["remedy"].as_str().unwrap().contains("security group"));
+    }
 }

@@ -239,8 +239,8 @@ impl Doctor<'_> {
         }
         let nic = port.and_then(|port| device(self.topology, port));
         if path != Path::Packed && nic.is_some_and(|nic| !nic.rdma_read) {
-            let remedy = "use a device that has it, as EFA does from p4d on; until then transfers \
-                take the packed path";
+            let remedy =
+                "use an instance type that has it; until then transfers take the packed path";
             return self.find(check, Status::Missing, "the device has no RDMA READ", Some(remedy));
         }
         let mut options = self.options.clone();

@@ -191,7 +191,14 @@ impl Examiner<'_, '_> {
                 "no late byte after {REVOCATIONS} revocations, of which {cut} cut a transfer short; \
                  the longest took {micros} us"
             );
-            self.findings.add(&check, Status::Ok, &detail, None)?;
+            let remedy = (*cut == 0)
+                .then_some("raise --total-mib, so that a revocation finds bytes under way");
+            self.findings.add(
+                &check,
+                remedy.map_or(Status::Ok, |_| Status::Warning),
+                &detail,
+                remedy,
+            )?;
             self.keep(&report, &["posting", "path", "interrupted", "late_bytes", "revoke_max_us"]);
         }
         Ok(())
