@@ -28,11 +28,11 @@ def eventually(look):
 
 
 class Side:
-    def __init__(self, pages=256, layers=1, device="cpu", **settings):
+    def __init__(self, pages=256, layers=1, device="cpu", telemetry=True, **settings):
         api = import_module(f"{PACKAGE}._api")
         self.name = str(uuid.uuid4())
         locked = api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW
-        config = api.nixl_agent_config(backends=[], capture_telemetry=True, sync_mode=locked)
+        config = api.nixl_agent_config(backends=[], capture_telemetry=telemetry, sync_mode=locked)
         self.agent = api.nixl_agent(self.name, config)
         self.agent.create_backend("SPINLANE", settings)
         random = np.random.default_rng()

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from side import PACKAGE, PAGE, Side, eventually
+from side import PACKAGE, PAGE, PATIENCE_S, Side, eventually
 
 import spinlane.nixl
 
@@ -386,9 +386,12 @@ def test_bad_settings_and_memory_are_named(errors, caplog):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_leaves_its_parents_agent_alone(transport, errors):
-    one, other = pair(transport)
+    # NIXL's telemetry has a thread, whose lock a child may inherit.
+    one, other = (Side(transport=transport, telemetry=False) for _ in range(2))
+    one.meet(other.card())
     if (child := os.fork()) == 0:
         try:
+            signal.alarm(PATIENCE_S)
             one.move("READ", [0], [0])
         except errors.nixlBackendError:
             other.deregister()
@@ -397,4 +400,5 @@ def test_a_forked_child_leaves_its_parents_agent_alone(transport, errors):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    assert_moves(one, other, "READ", [1], [2])
+    one.move("READ", [1], [2])
+    assert np.array_equal(one.pool[1], other.pool[2])
