@@ -386,7 +386,7 @@ impl Transfers {
 }
 
 /// A transfer's next batch for this rail among those, and the cursor behind it.
-#[inline]
+#[inline(always)]
 fn cut(
     op: &Op,
     rails: &mut Rails,

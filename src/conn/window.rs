@@ -37,6 +37,9 @@ impl Window {
     /// of one window it goes half of the way, and at most doubles.
     pub fn follow(&mut self, [stripe, in_flight]: [u64; 2], took_ns: u64, longest_bytes: u64) {
         let (bytes, stripe) = (self.bytes, stripe.min(self.bytes));
+        if stripe == 0 || (bytes == longest_bytes && took_ns <= BRISK_NS) {
+            return;
+        }
         // Aimed past the longest, so that a brisk rail gets there.
         let goal = longest_bytes * BRISK_NS / took_ns.max(BRISK_NS / 4);
         let step = (goal.abs_diff(bytes) * stripe / (2 * bytes)).min(stripe);

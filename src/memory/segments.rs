@@ -232,7 +232,7 @@ impl Position {
 
     /// The longest run that starts here, which is not the end. The views are of the source and the
     /// destination.
-    #[inline]
+    #[inline(always)]
     pub fn run<'a>(&self, batch: Batch<'a>, [from, to]: [View<'_>; 2]) -> Run<'a> {
         let rest = batch.skip(self.pieces);
         let Piece { source, destination, len } = rest.piece(0);

@@ -1,7 +1,7 @@
 //! The fences that an initiator has yet to send.
 //!
 //! A link has few bulk slots, and at line rate dozens of small writes end within one round trip. So
-//! a fence that finds no slot holds up no post, and all that have gathered leave in the next one.
+//! a fence that finds no slot lets writes go on, and all that have gathered leave in the next one.
 
 use std::vec::Drain;
 
@@ -13,6 +13,10 @@ use crate::wire::bulk::{Fence, MAX_UNANSWERED};
 /// Fences wait for the end of their pass, unless so much has been posted since the last ones. Writes
 /// then end in several groups, of which one is on the line while another's callers answer.
 const GROUP_BYTES: u64 = 256 << 10;
+
+/// With no slot for them, no more writes are posted past this. A fence lies behind all that is, and
+/// one that ends every write at once would leave the line idle for a round trip.
+const LONGEST_GROUP_BYTES: u64 = 2 * GROUP_BYTES;
 
 pub(super) struct Fences {
     owed: Vec<Fence>,
@@ -41,6 +45,10 @@ impl Fences {
 
     pub fn are_due(&self) -> bool {
         self.posted_bytes >= GROUP_BYTES && !self.is_empty()
+    }
+
+    pub fn are_overdue(&self) -> bool {
+        self.posted_bytes >= LONGEST_GROUP_BYTES && !self.is_empty()
     }
 
     /// One that equals the last takes its place.

@@ -333,6 +333,19 @@ impl InFlight {
         Ok(Some(if self.has_imported && self.launch.is_some() { 0 } else { stripe.bytes }))
     }
 
+    /// Whether it has succeeded with no GPU's help, and so needs no [`outcome`](Self::outcome) and
+    /// holds no staging.
+    #[inline]
+    pub fn is_plain_success(&self) -> bool {
+        match self.state {
+            State::Ended(Ok(())) => {
+                self.launch.is_none() && self.exported.is_none() && !self.has_imported
+            }
+            State::Completed => !self.is_read() || self.route().local.start.place == Place::Host,
+            _ => false,
+        }
+    }
+
     /// How it has ended, once nothing touches its memory and what it has read is visible.
     #[inline]
     pub fn outcome(&self, lane: &BulkLane, cx: &mut Context) -> Option<Result<(), Fault>> {

@@ -34,8 +34,9 @@ impl Initiator {
         Self { in_flight, retired: 0, unsent: 0, fences: Fences::new(), is_detaching: false }
     }
 
-    pub fn push(&mut self, stripe: Stripe) {
-        self.in_flight.push_back(InFlight::new(stripe));
+    #[inline]
+    pub fn push(&mut self, stripe: &Stripe) {
+        self.in_flight.push_back(InFlight::new(*stripe));
     }
 
     #[inline]
@@ -65,6 +66,7 @@ impl Initiator {
         {
             let number = self.retired + self.unsent as u64;
             let sent = match (entry.state, entry.stripe.method) {
+                (State::Unsent(0), Method::Post) if self.fences.are_overdue() => break,
                 (State::Unsent(posted), Method::Post) => {
                     entry.post(lane, (number, posted), &mut work)
                 }
@@ -96,7 +98,7 @@ impl Initiator {
             let entry = &mut self.in_flight[self.unsent];
             entry.leave(cx, state);
             match state {
-                State::Posted => self.fences.note_posted(entry.stripe.bytes),
+                State::Posted if !entry.is_read() => self.fences.note_posted(entry.stripe.bytes),
                 State::Joined if self.fences.are_due() => work += self.send_fences(lane),
                 _ => {}
             }
@@ -194,21 +196,33 @@ impl Initiator {
         cx: &mut Context,
     ) -> usize {
         let mut work = if self.is_detaching { self.finish_detaching(lane, reports, cx) } else { 0 };
+        // Most have simply succeeded. They are counted together, and before any is reported.
+        let plain = self.in_flight.range(..self.unsent).take_while(|it| it.is_plain_success());
+        let (count, bytes) = plain.fold((0, 0), |(n, bytes), it| (n + 1, bytes + it.stripe.bytes));
+        if count > 0 {
+            count_moved(lane, cx, count, bytes);
+            self.forget(count);
+            (0..count).for_each(|_| reports.push(Report::Moved(Ok(()))));
+            work += count;
+        }
         while self.unsent > 0
             && let Some(result) = self.in_flight[0].outcome(lane, cx)
         {
             let entry = &mut self.in_flight[0];
-            if let (Ok(()), Some((nic, _))) = (result, lane.nics) {
-                cx.shared.nics[nic].bytes.add_shared(entry.stripe.bytes);
-                cx.shared.nics[nic].batches.add_shared(1);
+            if result.is_ok() {
+                count_moved(lane, cx, 1, entry.stripe.bytes);
             }
             entry.release(lane, cx);
-            self.in_flight.pop_front();
-            (self.retired, self.unsent) = (self.retired + 1, self.unsent - 1);
+            self.forget(1);
             reports.push(Report::Moved(result));
             work += 1;
         }
         work
+    }
+
+    fn forget(&mut self, count: usize) {
+        self.in_flight.drain(..count);
+        (self.retired, self.unsent) = (self.retired + count as u64, self.unsent - count);
     }
 
     pub fn detach(&mut self, number: u64) {
@@ -233,5 +247,12 @@ impl Initiator {
             }
         }
         detached
+    }
+}
+
+fn count_moved(lane: &BulkLane, cx: &Context, stripes: usize, bytes: u64) {
+    if let Some((nic, _)) = lane.nics {
+        cx.shared.nics[nic].bytes.add_shared(bytes);
+        cx.shared.nics[nic].batches.add_shared(stripes as u64);
     }
 }

@@ -82,6 +82,7 @@ impl Frame {
     }
 
     /// The frame's words, without its payload.
+    #[inline(always)]
     pub fn encode(self) -> ArrayVec<u64, 5> {
         let mut words = ArrayVec::new();
         words.push(self.head());

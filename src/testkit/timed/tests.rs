@@ -56,12 +56,23 @@ fn one_queue_pair_holds_reads_to_its_depth() {
 }
 
 #[test]
-fn small_signalled_writes_fill_the_line() {
+fn small_signalled_writes_fill_the_line_for_the_price_of_their_posts() {
     for (round_trip_us, grants, in_flight) in
         [(5, 128, 128), (10, 128, 128), (10, 1, 128), (10, 128, 64), (10, 128, 96), (10, 128, 512)]
     {
-        let load = Load { in_flight, ..signalled(grants) };
+        let load = Load { in_flight, transfer_ns: 0, ..signalled(grants) };
         assert!(run(&[nic(400.0, round_trip_us)], load).0 > 0.9);
+    }
+}
+
+/// A transfer takes the poller longer than 16 KiB take the line, and less long than 32 KiB.
+#[test]
+fn with_all_costs_the_poller_bounds_signalled_writes_below_32_kib() {
+    for round_trip_us in [5, 10] {
+        let (nics, small) = ([nic(400.0, round_trip_us)], signalled(128));
+        assert!((0.6..0.9).contains(&run(&nics, small).0));
+        let load = Load { page_bytes: 32 << 10, transfer_bytes: 32 << 10, ..small };
+        assert!(run(&nics, load).0 > 0.9);
     }
 }
 

@@ -7,8 +7,8 @@ use crate::sys::os::clock::VIRTUAL_NS;
 /// A pass that finds nothing to do.
 pub(crate) const PASS_NS: u64 = 50;
 
-/// Taking a transfer from its port, cutting it, and handing its completion back.
-pub(crate) const OPERATION_NS: u64 = 130;
+/// Taking a transfer from its port, cutting, fencing and signalling it, and handing it back.
+pub(crate) const TRANSFER_NS: u64 = 380;
 
 const DOORBELL_NS: u64 = 100;
 const REQUEST_NS: u64 = 30;
