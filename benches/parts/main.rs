@@ -2,10 +2,11 @@
 //!
 //! An argument replaces them with one run: `pages` writes plans under callgrind, `idle` prints the
 //! CPU time of engines with nothing to do, and `costs` what the timed simulation charges a poller.
-//! benches/count-efa has two more.
+//! benches/count-efa and benches/posting have more.
 
 mod costs;
 mod efa;
+mod posting;
 mod verbs;
 
 use std::hint::black_box;
@@ -28,6 +29,11 @@ fn main() {
         Some("costs") => costs::measure(),
         Some(mode @ ("efa-write" | "efa-read")) => efa::count_pages(mode == "efa-write"),
         Some("idle") => idle(),
+        Some("posting") => {
+            let [what, posting] =
+                [2, 3].map(|at| std::env::args().nth(at).expect("two more words"));
+            posting::count(&what, &posting);
+        }
         _ => {
             let mut criterion = Criterion::default()
                 .warm_up_time(Duration::from_millis(200))
