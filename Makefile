@@ -15,6 +15,7 @@ COMPARE = .cache/bench/venv/bin/python -m benches.compare
 
 .PHONY: help demo test test-host test-loom test-verbs test-verbs-ci test-gpu lint
 .PHONY: test-efa test-efa-current count-efa test-mlx5 test-mlx5-current test-dlopen test-valgrind bindings
+.PHONY: test-direct test-gpu-mlx5 bench-posting
 .PHONY: install-c header test-c test-python test-servers test-servers-ci public-api
 .PHONY: bench bench-gpu test-nixl wheel
 .NOTPARALLEL:
@@ -31,6 +32,8 @@ help:
 	@echo 'make test-mlx5-current  the same as RoCE, on the newest rdma-core or that in RDMA_CORE'
 	@echo 'make test-efa   the RDMA tests through libefa, on an emulated NIC; also test-efa-current'
 	@echo 'make count-efa  the instructions that a page takes there'
+	@echo 'make test-direct  all of test-mlx5 with direct posting'
+	@echo 'make test-gpu-mlx5  the emulated NIC runs WQEs that a GPU has built'
 	@echo 'make test-dlopen  the command with verbs-dlopen: on the emulated NIC, and with no libibverbs'
 	@echo 'make test-valgrind  tests of the core under memcheck; takes TESTS'
 	@echo 'make test-gpu   the tests that need a GPU'
@@ -40,6 +43,7 @@ help:
 	@echo 'make wheel      build the wheel for manylinux_2_28 into target/wheels, and check it'
 	@echo 'make bench      measure beside the peers, and rewrite docs/performance.md; takes ROWS'
 	@echo 'make bench-gpu  the same for the GPU rows; MERGE takes in those of another machine'
+	@echo 'make bench-posting  count the instructions of direct posting, verbs and perftest'
 	@echo 'make lint       rustfmt, clippy on each feature set, rustdoc, licences, and the list of the public API'
 	@echo 'make install-c  install the C library; takes PREFIX, LIBDIR and DESTDIR'
 	@echo 'make header     write the C header anew'
@@ -54,7 +58,7 @@ test: test-host test-c test-loom test-mlx5 test-efa
 
 # An integration test spins in two processes, so they run one at a time.
 test-host:
-	@.ci/setup build
+	@.ci/setup build c
 	$(TEST) --lib --bins
 	$(CARGO) build --locked $(FEATURES) --features testkit,capi --examples
 	$(TEST) --test '*' -- --test-threads=1
@@ -91,7 +95,7 @@ test-loom:
 		--lib --no-default-features --features capi loom_
 
 test-verbs:
-	@.ci/setup build
+	@.ci/setup build c
 	.ci/test-verbs $(FEATURES) --features testkit,capi
 
 # What a real kernel adds to test-mlx5: the library's tests, and the faults that leave links alone.
@@ -100,13 +104,20 @@ test-verbs-ci:
 	.ci/test-verbs --brief $(FEATURES) --features testkit,capi
 
 test-mlx5:
-	@.ci/setup build
+	@.ci/setup build c
 	.ci/test-verbs --emulated $(FEATURES) --features testkit,capi
+
+test-direct:
+	SPINLANE_TEST_DIRECT=1 $(MAKE) test-mlx5
+
+test-gpu-mlx5:
+	@.ci/setup build
+	tests/emulated-nic/run $(TEST) --test conformance -- --ignored with_gpu_and_mlx5
 
 # With the bindings of the wheel, which meets such releases.
 test-mlx5-current: export RDMA_CORE ?= $(CURDIR)/.cache/rdma-core
 test-mlx5-current:
-	@.ci/setup build rdma-core
+	@.ci/setup build c rdma-core
 	$(CARGO) test --locked $(DLOPEN) --features testkit,capi --test verbs_layout
 	EMULATED_NIC_ROCE=1 .ci/test-verbs --emulated $(DLOPEN) --features testkit,capi
 
@@ -145,6 +156,10 @@ bench:
 	@benches/install host
 	benches/build spinlane parts
 	set -f; $(COMPARE) $(or $(ROWS),host guest)
+
+bench-posting:
+	@benches/install host
+	benches/posting
 
 bench-gpu:
 ifdef MERGE

@@ -173,6 +173,12 @@ pub enum Fault {
     /// The sender gave the message up after part of it had arrived.
     #[error("the sender gave the message up half way")]
     Abandoned,
+    /// A page number or the count in a build of a [`GpuPlan`](crate::GpuPlan) was out of bounds.
+    #[error("a page number or the count that the GPU gave is out of bounds")]
+    OutOfRange,
+    /// A build of a [`GpuPlan`](crate::GpuPlan) was dropped, as it found its place still in use.
+    #[error("the GPU built this plan too far ahead of its transfers")]
+    Overrun,
     /// Every path that could carry the operation was forbidden.
     #[error("every path that could carry this operation is forbidden")]
     PathForbidden,

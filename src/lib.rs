@@ -59,8 +59,8 @@ pub use peer::{Grant, Peer, PeerId, Remote};
 #[doc(hidden)]
 pub use port::ops::PutBack;
 pub use port::ops::{
-    Atomic, LocalMemory, Message, Operation, Read, Receive, Revoke, Scatter, Signal, SignalWait,
-    Write,
+    Atomic, GpuPlan, GpuTransfer, LocalMemory, Message, Operation, Read, Receive, Revoke, Scatter,
+    Signal, SignalWait, Write,
 };
 pub use port::{Completion, Port, Rejected, Token};
 pub use reduce::{Element, Reduce};

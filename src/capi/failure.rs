@@ -161,7 +161,8 @@ codes! {
     SPINLANE_FAULT_LINK_DOWN <= Kind::Fault(Fault::LinkDown),
     SPINLANE_FAULT_SHUT_OUT <= Kind::Fault(Fault::ShutOut),
     SPINLANE_FAULT_VERBS <= Kind::Fault(Fault::Verbs { .. }),
-    SPINLANE_FAULT_GPU <= Kind::Fault(Fault::Gpu { .. }),
+    // C has no `GpuPlan`, so it never meets the last two.
+    SPINLANE_FAULT_GPU <= Kind::Fault(Fault::Gpu { .. } | Fault::OutOfRange | Fault::Overrun),
     SPINLANE_FAULT_OS <= Kind::Fault(Fault::Os { .. }),
     SPINLANE_FAULT_REMOTE <= Kind::Fault(Fault::Remote),
     SPINLANE_FAULT_SHUTDOWN <= Kind::Fault(Fault::Shutdown),

@@ -9,7 +9,7 @@ use super::rails::{RailEnd, Rails};
 use crate::error::Fault;
 use crate::gpu::copier::MAX_LAYERS;
 use crate::memory::batch::{Batch, Piece, Repeat};
-use crate::memory::plan::Cursor;
+use crate::memory::plan::{Cursor, late};
 use crate::op::{Context, Method, Op, OpId, Progress, Queue, State, Work};
 use crate::rail::{MAX_STRIPES, Stripe};
 use crate::shared::defects::{Defect, reached};
@@ -176,7 +176,7 @@ impl Transfers {
             }
         }
         let (progress, bytes) = (&mut cx.ops[id].progress, batch.bytes() * (1 + repeat.more));
-        progress.cursor = cursor;
+        let start = std::mem::replace(&mut progress.cursor, cursor);
         progress.unissued_bytes -= bytes;
         progress.stripes += 1;
         let (is_last, streaming) =
@@ -185,6 +185,7 @@ impl Transfers {
             method,
             route: Some(route),
             batch,
+            wqes: transfer.shape.map_or(&[], |shape| late::wqes(&shape, start, batch)),
             repeat,
             staging,
             export: 0,

@@ -8,6 +8,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod builds;
 pub(crate) mod copier;
 mod device;
 mod dma;

@@ -2,12 +2,14 @@
 //!
 //! Everything here is on GPU 0, and lives until the process ends.
 
-use std::sync::OnceLock;
+use std::sync::{LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 
+use super::builds::Builds;
 use super::stream::Stream;
 use crate::error::Result;
-use crate::sys::cuda::{self, Code, Context, Current, Kernel, RawGraph};
+use crate::sync::lock;
+use crate::sys::cuda::{self, Code, Context, Current, Kernel, RawGraph, on_cpu};
 
 const MAPPING_BYTES: usize = 2 << 20;
 
@@ -166,4 +168,16 @@ pub(super) fn with_gpu<T>(
     work: impl FnOnce(&Current) -> Result<T, Code>,
 ) -> Result<T> {
     Context::get(0).and_then(|context| work(&context.enter()?)).map_err(|code| code.error(action))
+}
+
+/// Runs the kernel of a build on the CPU. Each list has `count` numbers, unless that is too many.
+pub(crate) fn run_build_on_cpu(builds: &Builds, lists: [&[u32]; 2], count: u32) {
+    static LAUNCH: LazyLock<Mutex<on_cpu::Launch>> = LazyLock::new(|| {
+        Mutex::new(on_cpu::compile(include_str!("kernels/plan.cu"), "build_plan"))
+    });
+    assert!(count > builds.max_count() || lists.iter().all(|list| list.len() >= count as usize));
+    let [source, destination] = lists.map(|list| list.as_ptr() as u64);
+    let build = builds.parameter([source, destination, &raw const count as u64]);
+    // SAFETY: This is the kernel's parameter, and the lock lets one run at a time.
+    unsafe { lock(&LAUNCH)((&raw const build).cast()) }
 }

@@ -31,6 +31,11 @@ impl Trigger {
         self.1
     }
 
+    /// Where the CPU has the word of [`address`](Self::address).
+    pub(crate) fn host_address(&self) -> u64 {
+        self.0.gpu_count.as_ptr() as u64
+    }
+
     /// How often it has been raised, by the host and by the GPU together.
     pub fn value(&self) -> u64 {
         // Acquire: pairs with `bump`, and with the fence before a kernel's addition.

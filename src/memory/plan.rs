@@ -1,13 +1,16 @@
 //! Plans: many pieces as one immutable value, and the cursor that cuts it into batches.
 
+pub(crate) mod late;
+
 use std::fmt;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use super::batch::{Batch, Grid, PAIR_BYTES, Piece, Reach, Repeat};
 use super::spare::{Kept, Spare};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::copy::with_wide_vectors;
+use crate::sys::verbs::mlx5::wqe::RdmaWqe;
 
 /// No plan lists more page pairs or ranges. Layers repeat them at no cost.
 const MAX_LISTED: usize = 1 << 26;
@@ -56,8 +59,27 @@ pub struct Pages {
 
 #[derive(Clone)]
 enum List {
-    Pages(Pages, Arc<Kept<[u32; 2]>>, [u32; 2]),
+    Pages(Pages, Pairs, [u32; 2]),
     Ranges(Arc<Kept<Piece>>),
+}
+
+#[derive(Clone)]
+enum Pairs {
+    Own(Arc<Kept<[u32; 2]>>),
+    /// Where a GPU has put them, with any WQEs that it has made of them.
+    Late(&'static [[u32; 2]], &'static [RdmaWqe]),
+}
+
+impl Deref for Pairs {
+    type Target = [[u32; 2]];
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Own(pairs) => pairs,
+            Self::Late(pairs, _) => pairs,
+        }
+    }
 }
 
 /// A plan, with what is known about it as a whole.
@@ -127,10 +149,10 @@ impl Pages {
                 }
             },
         );
-        self.finish(Arc::new(pairs), highest, runs)
+        self.finish(Pairs::Own(Arc::new(pairs)), highest, runs)
     }
 
-    fn finish(self, pairs: Arc<Kept<[u32; 2]>>, highest: [u32; 2], runs: u64) -> Result<Plan> {
+    fn finish(self, pairs: Pairs, highest: [u32; 2], runs: u64) -> Result<Plan> {
         let reach = self.reach(pairs.len(), highest).filter(Reach::is_sane).ok_or_else(too_far)?;
         let list = List::Pages(self, pairs, highest);
         Ok(Plan(Arc::new(Shape { list, runs, reach, shortest_bytes: self.grid.len })))
@@ -254,7 +276,7 @@ impl Plan {
             List::Pages(pages, pairs, highest) if self.bytes() > 0 => {
                 let grid = pages.layer(layers.start);
                 let part = Pages { grid, layers: layers.end - layers.start, ..*pages };
-                part.finish(Arc::clone(pairs), *highest, self.0.runs)
+                part.finish(pairs.clone(), *highest, self.0.runs)
             }
             _ => Ok(self.clone()),
         }

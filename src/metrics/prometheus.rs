@@ -74,6 +74,7 @@ impl Page {
         self.each(&nics, ("nic_bytes_total", "Bytes of our reads and writes."), |nic| nic.bytes);
         self.each(&nics, ("nic_batches_total", "Batches of those bytes."), |nic| nic.batches);
         self.each(&nics, ("nic_doorbells_total", "Doorbells."), |nic| nic.doorbells);
+        self.each(&nics, ("nic_gpu_wqes_total", "WQEs that a GPU built."), |nic| nic.gpu_wqes);
         let failures = ("nic_link_failures_total", "Links that failed or were cut.");
         self.each(&nics, failures, |nic| nic.link_failures);
     }

@@ -11,6 +11,7 @@ use std::ptr::NonNull;
 
 use super::import::Import;
 use crate::error::Fault;
+use crate::gpu::builds::Builds;
 use crate::gpu::{Event, Latch, Trigger};
 use crate::memory::id::Id;
 use crate::memory::ledger::Ledger;
@@ -89,6 +90,8 @@ pub(crate) enum Gate {
     Open,
     Event(Alias<Event>),
     Trigger(Alias<Trigger>, u64),
+    /// The build with this number has ended, which is the plan of the transfer.
+    Built(Held<Builds>, u64),
     /// One of the engine's signals has reached a value.
     Signal(u32, u64),
     /// A grant has become quiet.
@@ -195,6 +198,19 @@ impl Request {
     #[inline(always)]
     pub fn is_contested(&self) -> bool {
         matches!(self.work, Work::Receive(Intake { contested: true, .. }))
+    }
+
+    /// Once, when its gate has opened: gives a transfer the plan that it has waited for.
+    #[inline]
+    pub fn take_build(&mut self) -> Result<(), Fault> {
+        if let (&Gate::Built(builds, number), Work::Transfer(transfer)) =
+            (&self.gate, &mut self.work)
+        {
+            // SAFETY: The gate was the build's end. The plan stays until the operation finishes.
+            let shape = unsafe { Held::new(builds.take(number)?) };
+            (transfer.shape, transfer.bytes) = (Some(shape), shape.reach.bytes);
+        }
+        Ok(())
     }
 
     /// A contested receive, for a worker but the first, which alone minds its deadline and its gate.

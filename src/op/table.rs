@@ -7,7 +7,7 @@
 use std::ops::{Index, IndexMut};
 
 use super::ports::{MAX_PORTS, PortEnd};
-use super::request::{Done, Request, Work};
+use super::request::{Done, Gate, Request, Work};
 use super::slab::{Op, OpId, State};
 use super::tree::{Role, Table, Tree};
 use crate::error::Fault;
@@ -219,7 +219,12 @@ impl Ops {
         let op = &mut self[id];
         debug_assert_eq!(op.state, State::Busy);
         op.state = State::Vacant;
-        if op.fault.is_some() || op.request.latch.is_some() || op.request.deadline_ns != 0 {
+        let Request { latch, deadline_ns, gate, .. } = &op.request;
+        if op.fault.is_some()
+            || latch.is_some()
+            || *deadline_ns != 0
+            || matches!(gate, Gate::Built(..))
+        {
             return self.finish_slowly(id);
         }
         self.give(id, Ok(()));
@@ -231,6 +236,10 @@ impl Ops {
         let op = &mut self[id];
         let result = op.fault.map_or(Ok(()), Err);
         op.value = result.map_or(0, |()| op.value);
+        // Before the latch, whose stream may go on to the next build.
+        if let Gate::Built(builds, number) = op.request.gate {
+            builds.end(number);
+        }
         op.request.latch.iter().for_each(|latch| latch.release(result));
         let port = op.port;
         self.port(port).has_leaked |= result == Err(Fault::Leaked);

@@ -1,9 +1,11 @@
 //! What operations are given, and the checks of it that need no port.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::completion::Rejected;
 use crate::error::Rejection;
+use crate::gpu::builds::Builds;
 use crate::gpu::{Event, Latch, Trigger};
 use crate::memory::region::{EngineId, Memory};
 use crate::memory::{Buf, Plan, Region, Rights, Slice};
@@ -100,6 +102,7 @@ impl LocalMemory<'_> {
 pub(super) enum After<'a> {
     Event(&'a Event),
     Trigger(&'a Trigger, u64),
+    Built(&'a Arc<Builds>, u64),
 }
 
 /// What every operation can be given.

@@ -14,6 +14,7 @@ use crossbeam_utils::CachePadded;
 use super::args::{After, LocalMemory, Options, Source, Spec};
 use super::completion::{Completion, Token};
 use crate::error::{Fault, Result};
+use crate::gpu::builds::Builds;
 use crate::gpu::{Event, Latch, Trigger};
 use crate::memory::id::Id;
 use crate::memory::ledger::Ledger;
@@ -45,6 +46,7 @@ pub(super) enum Stage {
 pub(super) struct Extras {
     pub event: Option<Event>,
     pub trigger: Option<Trigger>,
+    pub builds: Option<Arc<Builds>>,
     pub latch: Option<Latch>,
     /// The peer whose grant is being revoked.
     pub revoker: Option<Arc<PeerState>>,
@@ -142,13 +144,16 @@ impl Slot {
         let deadline_ns =
             options.timeout.map_or(0, |timeout| clock::deadline_ns(nanoseconds(timeout)));
         self.holds_more = true;
-        let Extras { event, trigger, latch, .. } = &mut self.extras;
+        let Extras { event, trigger, builds, latch, .. } = &mut self.extras;
         // SAFETY: Each is an `Arc`, and the slot holds a clone until the operation has completed.
         unsafe {
             let gate = options.after.map(|after| match after {
                 After::Event(given) => Gate::Event(Alias::new(event.insert(given.clone()))),
                 After::Trigger(given, value) => {
                     Gate::Trigger(Alias::new(trigger.insert(given.clone())), value)
+                }
+                After::Built(given, number) => {
+                    Gate::Built(Held::new(&**builds.insert(Arc::clone(given))), number)
                 }
             });
             (deadline_ns, gate, options.latch.map(|given| Alias::new(latch.insert(given.clone()))))

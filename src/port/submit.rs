@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::args::{LocalMemory, Options, Source, Spec};
+use super::args::{After, LocalMemory, Options, Source, Spec};
 use super::channels::Channels;
 use super::completion::{Rejected, Token};
 use super::slots::Slots;
 use crate::error::Rejection;
+use crate::gpu::builds::Builds;
 use crate::memory::grants::Grantee;
 use crate::memory::id::Id;
 use crate::memory::region::EngineId;
@@ -154,6 +155,27 @@ impl Submitter<'_> {
             Ok(checked) => {
                 let slot = self.slots.claim(options.tag).0.slot();
                 Ok(self.start_transfer(slot, local, spec, checked, options))
+            }
+            Err(reason) => Err(local.reject(reason)),
+        }
+    }
+
+    /// A transfer whose plan is the widest of these builds, until the next of them replaces it.
+    pub(super) fn transfer_once_built(
+        self,
+        local: LocalMemory<'_>,
+        spec: &Spec<'_>,
+        options: &Options<'_>,
+        builds: &Arc<Builds>,
+    ) -> Result<Token, Rejected> {
+        let engine = self.channels.engine();
+        let checked = self.check(engine, 1).and_then(|()| spec.check(engine, &local));
+        // Last, so that one which is rejected takes no build.
+        match checked.and_then(|checked| Ok((checked, builds.submit().ok_or(Rejection::Full)?))) {
+            Ok((checked, number)) => {
+                let options = Options { after: Some(After::Built(builds, number)), ..*options };
+                let slot = self.slots.claim(options.tag).0.slot();
+                Ok(self.start_transfer(slot, local, spec, checked, &options))
             }
             Err(reason) => Err(local.reject(reason)),
         }

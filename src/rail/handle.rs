@@ -6,7 +6,7 @@ use crate::error::Fault;
 use crate::memory::batch::{Batch, Repeat};
 use crate::op::{Method, Route};
 use crate::shared::Waker;
-use crate::transport::Link;
+use crate::transport::{Link, RdmaWqe};
 use crate::wire::bulk::Staging;
 
 /// A link, and its place among a peer's rails.
@@ -29,6 +29,8 @@ pub(crate) struct Stripe {
     /// Only a fence can do without, until the stripe is detached.
     pub route: Option<Route>,
     pub batch: Batch<'static>,
+    /// One for each piece of the batch, if a GPU has built them.
+    pub wqes: &'static [RdmaWqe],
     /// Only between GPUs.
     pub repeat: Repeat,
     pub staging: Staging,
@@ -47,6 +49,7 @@ impl Stripe {
             method: Method::Fence,
             route,
             batch,
+            wqes: &[],
             repeat: Repeat::NONE,
             staging: Staging::None,
             export: 0,

@@ -59,6 +59,8 @@ pub(super) struct InFlight {
     exported: Option<Gathered>,
     /// Whether its answer lay in the peer's staging.
     has_imported: bool,
+    /// Whether the NIC has been given the WQEs that came with it.
+    pub has_gpu_wqes: bool,
 }
 
 impl InFlight {
@@ -73,6 +75,7 @@ impl InFlight {
             gathered: None,
             exported: None,
             has_imported: false,
+            has_gpu_wqes: false,
         }
     }
 
@@ -175,9 +178,17 @@ impl InFlight {
             let run = self.at.run(batch, views);
             let [ours, theirs] = [is_read, !is_read].map(|side| run.within[usize::from(side)]);
             let (from, to) = (local.keyed(ours), remote.keyed(theirs));
+            // Without segments, a run is all that is left of the batch.
+            let wqes = self.stripe.wqes.get(posted..).filter(|wqes| {
+                !wqes.is_empty() && views.iter().all(|view| view.address().is_some())
+            });
             // SAFETY: See the top of this module. A posted stripe is never detached.
-            let count =
-                unsafe { nic.post(route.direction, run.batch, from, to, local.is_host_pointer()) };
+            let count = unsafe {
+                let post = |wqes| nic.post_built(route.direction, (run.batch, wqes), from, to);
+                wqes.and_then(post).inspect(|_| self.has_gpu_wqes = true).unwrap_or_else(|| {
+                    nic.post(route.direction, run.batch, from, to, local.is_host_pointer())
+                })
+            };
             self.at.pass(batch, &run, count);
             (*work, posted) = (*work + count, posted + count);
             self.state = State::Unsent(posted);
@@ -387,7 +398,7 @@ impl InFlight {
         if is_over {
             // Its plan may go now, and even an unused reference must not outlive that.
             (self.hold, self.stripe.batch) = (Hold::Detached, Batch::Ranges(&[]));
-            self.stripe.route = None;
+            (self.stripe.route, self.stripe.wqes) = (None, &[]);
         }
         Some(is_over)
     }

@@ -97,6 +97,9 @@ impl Initiator {
             };
             let entry = &mut self.in_flight[self.unsent];
             entry.leave(cx, state);
+            if let (true, Some((nic, _))) = (entry.has_gpu_wqes, lane.nics) {
+                cx.shared.nics[nic].gpu_wqes.add_shared(entry.stripe.wqes.len() as u64);
+            }
             match state {
                 State::Posted if !entry.is_read() => self.fences.note_posted(entry.stripe.bytes),
                 State::Joined if self.fences.are_due() => work += self.send_fences(lane),

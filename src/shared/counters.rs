@@ -82,6 +82,7 @@ pub(crate) struct NicCounters {
     /// Of reads and writes that started here and succeeded on this NIC.
     pub bytes: Counter,
     pub batches: Counter,
+    pub gpu_wqes: Counter,
     pub doorbells: Counter,
     pub link_failures: Counter,
 }
@@ -132,4 +133,6 @@ fault_names! {
     Fault::Shutdown => "shutdown",
     Fault::Panicked => "panicked",
     Fault::Leaked => "leaked",
+    Fault::OutOfRange => "out_of_range",
+    Fault::Overrun => "overrun",
 }

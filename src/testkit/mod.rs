@@ -12,6 +12,11 @@ mod timed;
 pub use crate::engine::fake::start_on_instant_nics;
 pub use crate::gpu::testkit::*;
 
+/// As [`GpuPlan::build_on`](crate::GpuPlan::build_on), with the same kernel on the CPU, and at once.
+pub fn build_on_cpu(plan: &crate::GpuPlan, lists: [&[u32]; 2], count: u32) {
+    run_build_on_cpu(&plan.builds, lists, count);
+}
+
 /// Gives an order to a test link of the guest or the emulated NIC, and returns the answer.
 #[cfg(test)]
 pub(crate) fn test_link(device: usize, order: &str) -> String {

@@ -30,6 +30,7 @@ use crate::memory::batch::Batch;
 pub(crate) use crate::memory::keys::Keyed;
 use crate::memory::span::{Span, write_headed};
 use crate::sys::copy::copy_shared;
+pub(crate) use crate::sys::verbs::mlx5::wqe::RdmaWqe;
 pub(crate) use crate::sys::verbs::provider::Source;
 use crate::wire::bulk::MAX_UNANSWERED;
 
@@ -218,6 +219,22 @@ pub(crate) trait OneSided {
         remote: Keyed,
         local_is_host: bool,
     ) -> usize;
+
+    /// As [`post`](Self::post), for pages of which a GPU has built a WQE each. It is `None`, and posts
+    /// nothing, if the link cannot take them or they were built for other addresses.
+    ///
+    /// # Safety
+    ///
+    /// As for `post`. The WQEs are of these pages, at some pair of addresses.
+    unsafe fn post_built(
+        &mut self,
+        _direction: Direction,
+        _pages: (Batch<'_>, &'static [RdmaWqe]),
+        _local: Keyed,
+        _remote: Keyed,
+    ) -> Option<usize> {
+        None
+    }
 
     /// Gives an id to the pieces that were posted since the last call, which all go one way. At
     /// most [`MAX_NAMED`] ids are outstanding. On a link that cannot write it is for all earlier

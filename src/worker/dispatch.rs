@@ -106,7 +106,7 @@ impl Dispatcher {
             opened += 1;
             self.decide_contest(id, outcome.is_ok());
             before(self, id);
-            match outcome {
+            match outcome.and_then(|()| self.cx.ops[id].request.take_build()) {
                 Ok(()) => self.start(id),
                 Err(fault) => self.cx.fail(id, fault),
             }

@@ -252,6 +252,7 @@ impl Gates {
             let (wait, key) = match &ops[id].request.gate {
                 Gate::Signal(signal, value) => (Wait::Signal, ((*signal).into(), *value)),
                 Gate::Trigger(trigger, value) => (Wait::Counter, (trigger.number(), *value)),
+                Gate::Built(builds, number) => (Wait::Counter, (builds.trigger.number(), *number)),
                 Gate::Event(_) => (Wait::Event, (number(Wait::Event), 0)),
                 _ => (Wait::Counter, (OWN_SOURCE | number(Wait::Counter), 0)),
             };
@@ -266,6 +267,7 @@ fn is_open(ops: &mut Ops, shared: &Shared, id: OpId) -> Result<bool, Fault> {
         Gate::Open => Ok(true),
         Gate::Event(event) => event.is_done(),
         Gate::Trigger(trigger, value) => Ok(trigger.value() >= *value),
+        Gate::Built(builds, number) => Ok(builds.trigger.value() > *number),
         Gate::Signal(number, value) => Ok(shared.signals.get(*number as usize) >= *value),
         Gate::Quiet(ledger, grant) => ledger.is_quiet(*grant),
         Gate::Offered => Ok(!ops.port(port).shared.is_withheld(serial)),

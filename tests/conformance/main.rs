@@ -12,6 +12,8 @@ mod abort;
 mod bad_input;
 mod cancel;
 mod gates;
+#[cfg(feature = "testkit")]
+mod gpu_plans;
 mod lifetimes;
 mod messages;
 mod pollers;

@@ -1,6 +1,7 @@
 //! Tests of the GPU layer, and what they share.
 
 mod anywhere;
+mod builds;
 mod copy_on_gpu;
 mod memory_on_gpu;
 mod order_on_gpu;

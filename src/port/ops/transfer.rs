@@ -40,10 +40,9 @@ macro_rules! transfer_options {
             self.spec.forbidden |= path.bit();
             self
         }
-
-        options!(gated);
     };
 }
+pub(super) use transfer_options;
 
 /// Writes local memory to a peer. Success means that the bytes have taken effect: the peer's CPU,
 /// the GPU work that it launches and every later operation see them.
@@ -82,6 +81,7 @@ impl<'a> Write<'a> {
     }
 
     transfer_options!();
+    options!(gated);
 }
 
 impl Operation for Write<'_> {}
@@ -122,6 +122,7 @@ impl<'a> Read<'a> {
     }
 
     transfer_options!();
+    options!(gated);
 }
 
 impl Operation for Read<'_> {}

@@ -9,6 +9,8 @@ mod current;
 mod errors;
 mod info;
 mod memory;
+#[cfg(any(test, feature = "testkit"))]
+pub(crate) mod on_cpu;
 mod stream;
 #[cfg(any(test, feature = "testkit"))]
 #[cfg_attr(not(test), allow(dead_code, reason = "only the unit tests use all of it"))]

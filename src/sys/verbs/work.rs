@@ -137,3 +137,8 @@ impl Completion {
 pub(crate) struct Refused {
     pub errno: i32,
 }
+
+impl Refused {
+    /// The queue has no room.
+    pub const FULL: Self = Self { errno: libc::ENOMEM };
+}

@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 
 use super::alarm::Alarm;
 use super::inbox::Inbox;
-use super::one_sided::Rdma;
+use super::one_sided::{Rdma, first_wqe};
 use super::outbox::Outbox;
 use super::reads::Reads;
 use super::send_queue::SendQueue;
@@ -20,7 +20,9 @@ use crate::memory::span::Span;
 use crate::sys::os::memory::Mapping;
 use crate::sys::verbs::provider::{Queues, Refused};
 use crate::sys::verbs::work::{Completion, Opcode, Segment, SendFlags};
-use crate::transport::{Direction, Keyed, Lane, Link, OneSided, Registration, send_in_slot};
+use crate::transport::{
+    Direction, Keyed, Lane, Link, OneSided, RdmaWqe, Registration, send_in_slot,
+};
 
 const MESSAGE: usize = Lane::Message as usize;
 const BULK: usize = Lane::Bulk as usize;
@@ -487,6 +489,24 @@ impl OneSided for VerbsLink {
         };
         self.check(outcome);
         count
+    }
+
+    unsafe fn post_built(
+        &mut self,
+        direction: Direction,
+        (batch, wqes): (Batch<'_>, &'static [RdmaWqe]),
+        local: Keyed,
+        remote: Keyed,
+    ) -> Option<usize> {
+        self.hardware.queues.send_ring(BULK)?;
+        // The pages have one grid, so if the first is at the right addresses, all are.
+        (wqes.len() == batch.count() && wqes[0] == first_wqe(direction, batch, [local, remote]))
+            .then_some(())?;
+        self.rdma.built = wqes;
+        // SAFETY: The caller's promise.
+        let count = unsafe { self.post(direction, batch, local, remote, false) };
+        self.rdma.built = &[];
+        Some(count)
     }
 
     fn name_posted(&mut self, id: u64) {

@@ -15,8 +15,10 @@ pub(super) const SIGNAL_BYTES: u64 = 256 << 10;
 /// local address and the destination the remote one, whichever way the bytes go.
 ///
 /// The remote address comes from the peer, so sums wrap. Its NIC refuses one that has.
-pub(super) trait Pieces {
+pub(super) trait Pieces: Copy {
     fn left(&self) -> usize;
+
+    fn skip(&mut self, count: usize);
 
     /// Takes the next piece, with the neighbours behind it up to `merge_bytes`.
     fn take(&mut self, merge_bytes: u64) -> Option<Piece>;
@@ -28,6 +30,7 @@ pub(super) trait Pieces {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Pages<'a, const IS_READ: bool> {
     grid: Grid,
     pairs: &'a [[u32; 2]],
@@ -65,6 +68,10 @@ impl<const IS_READ: bool> Pieces for Pages<'_, IS_READ> {
         self.pairs.len()
     }
 
+    fn skip(&mut self, count: usize) {
+        self.pairs = &self.pairs[count..];
+    }
+
     #[inline(always)]
     fn take(&mut self, merge_bytes: u64) -> Option<Piece> {
         let mut last = self.pairs.split_off_first()?;
@@ -98,6 +105,7 @@ impl<const IS_READ: bool> Pieces for Pages<'_, IS_READ> {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Ranges<'a, const IS_READ: bool> {
     pub pieces: &'a [Piece],
     pub all: &'a Template,
@@ -106,6 +114,10 @@ pub(super) struct Ranges<'a, const IS_READ: bool> {
 impl<const IS_READ: bool> Pieces for Ranges<'_, IS_READ> {
     fn left(&self) -> usize {
         self.pieces.len()
+    }
+
+    fn skip(&mut self, count: usize) {
+        self.pieces = &self.pieces[count..];
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use super::RequestId;
 use crate::sys::verbs::mlx5::SendRing;
 use crate::sys::verbs::provider::{Queues, Refused};
 use crate::sys::verbs::work::{Opcode, ReceiveRequest, Segment, SendFlags, SendRequest};
-use crate::transport::{Keyed, Lane};
+use crate::transport::{Keyed, Lane, RdmaWqe};
 
 /// Places that only a slot which is already vacant, and the marker, may take.
 pub(super) const RESERVED_REQUESTS: u32 = 2;
@@ -185,6 +185,42 @@ impl SendQueue {
             self.signalled = sequence;
         }
         true
+    }
+
+    /// Whether its WQEs are ours to write.
+    pub fn is_direct(&self, queues: &mut dyn Queues) -> bool {
+        queues.send_ring(self.pair).is_some()
+    }
+
+    /// On such a queue: rings what is staged, and then up to `most` of the reads or writes that `next`
+    /// takes from `source`, with this lkey and rkey. There is room for them, and at least one. Says
+    /// how many it took.
+    #[inline(never)]
+    pub fn post_directly<S: Clone>(
+        &mut self,
+        queues: &mut dyn Queues,
+        most: usize,
+        keys: [u32; 2],
+        source: &mut S,
+        mut next: impl FnMut(&mut S) -> Option<RdmaWqe>,
+    ) -> Result<usize, Refused> {
+        if self.staged() > 0 {
+            self.ring(queues)?;
+        }
+        let id = |count| RequestId::send(self.pair, self.posted + count as u64);
+        let (ring, most) = (queues.send_ring(self.pair), most.min(self.chain.0.len()));
+        // A copy stays in registers.
+        let mut rest = source.clone();
+        // SAFETY: The caller of `post` has vouched for the memory.
+        let count =
+            ring.map_or(0, |ring| unsafe { ring.post_rdma(most, keys, id, || next(&mut rest)) });
+        if count == 0 {
+            return Err(Refused::FULL);
+        }
+        (*source, self.posted) = (rest, self.posted + count as u64);
+        (self.rung, self.signalled) = (self.posted, self.posted);
+        self.doorbells += 1;
+        Ok(count)
     }
 
     /// Adds a read or a write, and asks for its completion.

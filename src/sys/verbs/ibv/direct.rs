@@ -85,10 +85,9 @@ impl Stopper for DirectStopper {
     }
 }
 
-/// libmlx5 refuses a request for which there is no room in the same way.
 #[inline]
 fn accepted(had_room: bool) -> Result<(), Refused> {
-    if had_room { Ok(()) } else { Err(Refused { errno: libc::ENOMEM }) }
+    if had_room { Ok(()) } else { Err(Refused::FULL) }
 }
 
 impl Queues for DirectQueues {

@@ -1,7 +1,7 @@
 //! A QP's send queue. libmlx5 must never post to it, for it would not know how far we have come.
 
 use super::doorbell::Doorbell;
-use super::wqe::{self, BLOCK_BYTES, Control, SEGMENT_BYTES, Words};
+use super::wqe::{self, BLOCK_BYTES, Control, RdmaWqe, SEGMENT_BYTES, Words};
 use crate::sys::copy::{copy_shared, copy_shared_word};
 use crate::sys::verbs::work::{Opcode, SendFlags, SendRequest};
 
@@ -178,6 +178,45 @@ impl SendRing {
             self.doorbell.ring(self.next, wqe, blocks);
         }
         true
+    }
+
+    /// Posts up to `most` reads or writes with this lkey and rkey, while `next` has any, and says how
+    /// many. It stops at the end of the ring. The last is signalled, with the id for that count.
+    ///
+    /// # Safety
+    ///
+    /// The memory that they name stays valid until they have completed.
+    #[inline(always)]
+    pub unsafe fn post_rdma(
+        &mut self,
+        most: usize,
+        keys: [u32; 2],
+        id: impl FnOnce(usize) -> u64,
+        mut next: impl FnMut() -> Option<RdmaWqe>,
+    ) -> usize {
+        let (first, place, qpn) = (self.next, self.place(self.next), self.qpn);
+        let most = most.min(self.free_blocks() as usize).min(self.ids.len() - place);
+        let (start, mut count) = (self.block(place), 0);
+        while count < most
+            && let Some(wqe) = next()
+        {
+            let words = wqe.on(first.wrapping_add(count as u16), qpn, keys);
+            // SAFETY: The block is free, and within the ring.
+            unsafe { start.add(count * BLOCK_BYTES).cast::<[Words; 3]>().write(words) };
+            count += 1;
+        }
+        if count > 0 {
+            // The others report only a failure.
+            self.ids[place..][..count].fill(id(count));
+            self.next = first.wrapping_add(count as u16);
+            // SAFETY: The WQEs were just written.
+            unsafe {
+                let last = start.add((count - 1) * BLOCK_BYTES);
+                last.add(wqe::FLAGS_AT).write(wqe::SIGNALLED);
+                self.doorbell.ring(self.next, last, usize::from(count == 1));
+            }
+        }
+        count
     }
 
     /// Frees the WQE that starts at this block, and all before it. Returns its id.

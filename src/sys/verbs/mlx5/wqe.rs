@@ -14,7 +14,8 @@ pub(super) const READ: u8 = 0x10;
 
 pub(super) const SIGNALLED: u8 = 0x08;
 const FENCE: u8 = 0x80;
-/// Where the control segment has the number of segments.
+/// Where the control segment has the flags, and the number of segments.
+pub(super) const FLAGS_AT: usize = 11;
 pub(super) const SEGMENTS_AT: usize = 7;
 
 /// A segment, as it lies in memory.
@@ -88,4 +89,36 @@ pub(super) fn inline_segments(len: usize) -> u32 {
 #[inline(always)]
 pub(super) fn blocks(segments: u32) -> u32 {
     segments.div_ceil((BLOCK_BYTES / SEGMENT_BYTES) as u32)
+}
+
+/// A read or a write of one piece, with zeros for what belongs to the link that will take it: the
+/// index, the QP, the flags and the keys. gpu/kernels/plan.cu makes the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(16))]
+pub(crate) struct RdmaWqe([Words; 3]);
+
+impl RdmaWqe {
+    /// `len` is not 0.
+    #[inline(always)]
+    pub fn new(what: Opcode, local_address: u64, remote_address: u64, len: u32) -> Self {
+        let control =
+            Control { index: 0, opcode: opcode(what), qpn: 0, segments: 3, flags: 0, immediate: 0 };
+        let local = Segment { address: local_address, len, key: 0 };
+        Self([control.words(), remote(remote_address, 0), data(local)])
+    }
+
+    pub fn bytes(&self) -> u32 {
+        extent(self.0[2]).1
+    }
+
+    /// With the link's part.
+    #[inline(always)]
+    pub(super) fn on(self, index: u16, qpn: u32, [lkey, rkey]: [u32; 2]) -> [Words; 3] {
+        let Self([[control, _], [remote_address, _], [len, local_address]]) = self;
+        [
+            [control | pair(u32::from(index) << 8, qpn << 8), 0],
+            [remote_address, pair(rkey, 0)],
+            [len | pair(0, lkey), local_address],
+        ]
+    }
 }
