@@ -78,16 +78,17 @@ fn pages([mut near, mut far]: [End; 2]) -> usize {
 /// A ping-pong. Without `with_receives`, only its sends count: from the submission to the completion.
 fn messages([mut near, mut far]: [End; 2], with_receives: bool) -> usize {
     let [ours, theirs] = [&near, &far].map(|end| end.engine.allocate(8, Place::Host).unwrap());
+    // A new connection takes no message until both ends have been stepped.
+    for _ in 0..100 {
+        near.port.drain().chain(far.port.drain()).for_each(drop);
+        sleep(Duration::from_millis(5));
+    }
     for round in 0..MESSAGES + 16 {
         let is_warm = round >= 16;
         count_if(is_warm, || perform(&mut near.port, Message::bytes(&near.peer, &[7; 8])));
         let mut answer = || {
             let token = far.port.submit(Receive::new(&theirs).from(&far.peer)).unwrap();
             while far.port.poll(token).unwrap().is_none() {
-                // A new connection holds its first message back until it has been stepped.
-                if !is_warm {
-                    near.port.drain().for_each(drop);
-                }
                 sleep(Duration::from_micros(100));
             }
             perform(&mut far.port, Message::bytes(&far.peer, &[8; 8]));

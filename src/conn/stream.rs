@@ -132,7 +132,7 @@ impl Stream {
         Span { ptr: first.wrapping_add(place * self.stride_bytes), len: self.stride_bytes }
     }
 
-    #[inline]
+    #[inline(always)]
     fn seal(&mut self) {
         self.lens[self.place] = self.filled as u32;
         self.place = if self.place + 1 == self.lens.len() { 0 } else { self.place + 1 };

@@ -254,6 +254,11 @@ impl VerbsLink {
         is_sent
     }
 
+    #[inline(never)]
+    fn send_any(&mut self, head: u64, payload: &[u8]) -> bool {
+        payload.len() != 8 && self.send_directly(head, payload) || send_in_slot(self, head, payload)
+    }
+
     /// Returns all credits on the message lane: with a staged slot if there is one, else in a note.
     fn return_credits(&mut self) {
         self.repost(MESSAGE);
@@ -328,7 +333,9 @@ impl Link for VerbsLink {
     }
 
     fn send_now(&mut self, head: u64, payload: &[u8]) -> bool {
-        self.send_directly(head, payload) || send_in_slot(self, head, payload)
+        // With a known length, all sizes of the WQE are constants.
+        payload.len() == 8 && self.send_directly(head, &payload[..8])
+            || self.send_any(head, payload)
     }
 
     #[inline]

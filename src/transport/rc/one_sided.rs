@@ -132,6 +132,15 @@ impl Rdma {
             pieces.skip(count);
             return Ok(());
         }
+        let ahead = *pieces;
+        if let Some(mut pages) = ahead.scattered(room.min(queue.chain_len())) {
+            let count = queue.post_directly(nic, room, keys, &mut pages, move |pages| {
+                let page = pages.next()?;
+                Some(RdmaWqe::new(opcode, page.source, page.destination, page.len as u32))
+            })?;
+            pieces.skip(count);
+            return Ok(());
+        }
         let mut bytes = 0;
         let outcome = queue.post_directly(nic, room, keys, pieces, move |pieces| {
             let run = (bytes < SIGNAL_BYTES).then(|| pieces.take(merge_bytes))??;

@@ -23,6 +23,12 @@ pub(super) trait Pieces: Copy {
     /// Takes the next piece, with the neighbours behind it up to `merge_bytes`.
     fn take(&mut self, merge_bytes: u64) -> Option<Piece>;
 
+    /// Up to `most` leading pieces and about [`SIGNAL_BYTES`], if they are pages and so few are
+    /// neighbours that merging would cost more than it saves. It takes none of them.
+    fn scattered(&self, _most: usize) -> Option<impl Iterator<Item = Piece> + Clone> {
+        None::<std::iter::Empty<Piece>>
+    }
+
     /// A shortcut: fills leading entries with pieces that have no neighbour, until about `bytes`
     /// are taken. It may stop early, and says how many pieces and bytes it took.
     fn scatter(&mut self, _: &mut [Entry], _: &Template, _bytes: u64) -> (usize, u64) {
@@ -85,6 +91,19 @@ impl<const IS_READ: bool> Pieces for Pages<'_, IS_READ> {
             run.len += self.grid.len;
         }
         Some(run)
+    }
+
+    #[inline]
+    fn scattered(&self, most: usize) -> Option<impl Iterator<Item = Piece> + Clone> {
+        let grid = self.grid;
+        let pairs = &self.pairs[..self.pairs.len().min(most).min((SIGNAL_BYTES / grid.len) as _)];
+        let follows = |(a, b): (&[u32; 2], &[u32; 2])| {
+            u32::from((a[0].wrapping_add(1) == b[0]) & (a[1].wrapping_add(1) == b[1]))
+        };
+        let neighbours: u32 = pairs.iter().zip(pairs.get(1..)?).map(follows).sum();
+        let is_scattered =
+            !self.is_dense() || (pairs.len() > 1 && neighbours as usize <= pairs.len() / 8);
+        is_scattered.then(|| pairs.iter().map(move |pair| Self::piece(&grid, pair)))
     }
 
     /// A function of its own, so that the loop has the registers to itself.

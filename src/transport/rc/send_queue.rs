@@ -187,6 +187,11 @@ impl SendQueue {
         true
     }
 
+    /// The most requests behind one doorbell.
+    pub fn chain_len(&self) -> usize {
+        self.chain.0.len()
+    }
+
     /// Whether its WQEs are ours to write.
     pub fn is_direct(&self, queues: &mut dyn Queues) -> bool {
         queues.send_ring(self.pair).is_some()
