@@ -3,6 +3,9 @@
 #![allow(warnings)]
 
 extern crate self as bitflags;
+extern crate self as libc;
+
+pub const ENOMEM: i32 = 12;
 
 /// Enough of its namesake for `work.rs`.
 #[macro_export]
