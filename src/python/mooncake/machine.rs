@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use crate::config::Origin;
 use crate::python::arguments::Text;
 use crate::python::errors::DeviceError;
-use crate::topology::{self, NicDevice, Topology};
+use crate::topology::{NicDevice, Topology};
 use crate::{Engine, Nic};
 
 /// The keys that the environment or a file sets, with their values.
@@ -37,7 +37,7 @@ pub fn nic_ports(py: Python<'_>, selector: Option<Text>) -> PyResult<Vec<String>
 /// The address by which other hosts most likely reach this one.
 #[pyfunction]
 pub fn host_address() -> Option<String> {
-    topology::host_address().map(|address| address.to_string())
+    crate::topology::host_address().map(|address| address.to_string())
 }
 
 /// For "cpu:N" and "cuda:N", which of these devices are nearest. It initialises CUDA.
