@@ -61,7 +61,7 @@ test-host:
 	@.ci/setup build c
 	$(TEST) --lib --bins
 	$(CARGO) build --locked $(FEATURES) --features testkit,capi --examples
-	$(TEST) --test '*' -- --test-threads=1
+	$(TEST) --no-fail-fast --test '*' -- --test-threads=1
 	$(TEST) --doc -- --test-threads=1
 
 test-c:

@@ -221,7 +221,7 @@ fn a_listener_refuses_a_run_that_it_cannot_accept() {
     };
     for (notes, words) in [
         (vec!["hello".to_owned()], "no spinlane command"),
-        (vec![json!({"Ok": "0.0.0"}).to_string()], "run the same one"),
+        (vec![json!({"Ok": "0.0.0"}).to_string()], "run the same release"),
         (vec![release, kv(0)], "--page"),
     ] {
         let (listener, address) = Running::listen(&mut spinlane("bench kv"));
