@@ -5,7 +5,7 @@
 //! channel is then one load, of a line that nothing else writes.
 //!
 //! A crossbeam send first waits for the line of its slot, which the receiver wrote last. So two
-//! *hatches* stand beside the channel. An entry goes through one if the receiver keeps up, and the
+//! *mailboxes* stand beside the channel. An entry goes through one if the receiver keeps up, and the
 //! sender fetches the other's lines while it would be waiting anyway.
 
 use std::mem::MaybeUninit;
@@ -19,11 +19,11 @@ use crate::sys::copy::{LINE_BYTES, prefetch, prefetch_to_write};
 struct Shared<T> {
     /// The count of pokes above that of entries.
     counts: CachePadded<AtomicU64>,
-    hatches: [CachePadded<Hatch<T>>; 2],
+    mailboxes: [CachePadded<Mailbox<T>>; 2],
 }
 
 #[repr(C)]
-struct Hatch<T> {
+struct Mailbox<T> {
     /// [`EMPTY`], or how many entries were sent before this one.
     position: AtomicU64,
     entry: UnsafeCell<MaybeUninit<T>>,
@@ -31,18 +31,18 @@ struct Hatch<T> {
 
 const EMPTY: u64 = u64::MAX;
 
-// SAFETY: The position hands the entry to the one receiver, and the hatch back to the one sender.
-unsafe impl<T: Send> Sync for Hatch<T> {}
+// SAFETY: The position hands the entry to the one receiver, and the mailbox back to the one sender.
+unsafe impl<T: Send> Sync for Mailbox<T> {}
 
 impl<T> Shared<T> {
-    /// The hatch for the entry that follows this many.
+    /// The mailbox for the entry that follows this many.
     #[inline(always)]
-    fn hatch(&self, position: u32) -> &Hatch<T> {
-        &self.hatches[position as usize % 2]
+    fn mailbox(&self, position: u32) -> &Mailbox<T> {
+        &self.mailboxes[position as usize % 2]
     }
 }
 
-impl<T> Hatch<T> {
+impl<T> Mailbox<T> {
     #[inline(always)]
     fn each_line(&self, fetch: impl Fn(*const u8)) {
         let first = std::ptr::from_ref(self).cast::<u8>();
@@ -53,12 +53,12 @@ impl<T> Hatch<T> {
 /// A channel with room for `capacity` entries, at least 1.
 pub(crate) fn channel<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
     let (entries_in, entries_out) = crossbeam_channel::bounded(capacity);
-    let hatch = |_| {
+    let mailbox = |_| {
         let entry = UnsafeCell::new(MaybeUninit::uninit());
-        CachePadded::new(Hatch { position: AtomicU64::new(EMPTY), entry })
+        CachePadded::new(Mailbox { position: AtomicU64::new(EMPTY), entry })
     };
     let counts = CachePadded::new(AtomicU64::new(0));
-    let shared = Arc::new(Shared { counts, hatches: [0, 1].map(hatch) });
+    let shared = Arc::new(Shared { counts, mailboxes: [0, 1].map(mailbox) });
     let sender = Sender { entries: entries_in, shared: Arc::clone(&shared), sent: 0, pokes: 0 };
     (sender, Receiver { entries: entries_out, shared, counted: 0, taken: 0 })
 }
@@ -79,21 +79,21 @@ impl<T> Sender<T> {
         Ok(())
     }
 
-    /// Sends and publishes, through a hatch if it is free. An entry left there is never dropped.
+    /// Sends and publishes, through a mailbox if it is free. An entry left there is never dropped.
     #[inline(always)]
     pub fn send_at_once(&mut self, entry: T) -> Result<(), T> {
-        let hatch = self.shared.hatch(self.sent);
+        let mailbox = self.shared.mailbox(self.sent);
         // Acquire: pairs with the Release in `take`, after which the entry may be overwritten.
-        if hatch.position.load(ordering("hatch free", Ordering::Acquire)) != EMPTY {
+        if mailbox.position.load(ordering("mailbox free", Ordering::Acquire)) != EMPTY {
             return self.send(entry).map(|()| self.publish());
         }
         // SAFETY: The receiver touches an entry only once its position has been counted.
-        hatch.entry.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(entry)) });
+        mailbox.entry.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(entry)) });
         // Relaxed: `publish` orders it.
-        hatch.position.store(self.sent.into(), Ordering::Relaxed);
+        mailbox.position.store(self.sent.into(), Ordering::Relaxed);
         self.sent = self.sent.wrapping_add(1);
         self.publish();
-        self.shared.hatch(self.sent).each_line(prefetch_to_write);
+        self.shared.mailbox(self.sent).each_line(prefetch_to_write);
         Ok(())
     }
 
@@ -136,10 +136,10 @@ impl<T> Receiver<T> {
         self.shared.counts.load(Ordering::Relaxed) != self.counted
     }
 
-    /// Starts to load the next entry, if it is in a hatch.
+    /// Starts to load the next entry, if it is in a mailbox.
     #[inline]
     pub fn expect(&self) {
-        self.shared.hatch(self.taken).each_line(prefetch);
+        self.shared.mailbox(self.taken).each_line(prefetch);
     }
 
     /// Reads the count. After `Some`, the caller takes entries until there are none.
@@ -157,16 +157,16 @@ impl<T> Receiver<T> {
         if self.taken == self.counted as u32 {
             return None;
         }
-        let (hatch, position) = (self.shared.hatch(self.taken), self.taken);
+        let (mailbox, position) = (self.shared.mailbox(self.taken), self.taken);
         self.taken = position.wrapping_add(1);
         // Relaxed: `look` has ordered the position of a counted entry, and no other is equal.
-        if hatch.position.load(Ordering::Relaxed) != u64::from(position) {
+        if mailbox.position.load(Ordering::Relaxed) != u64::from(position) {
             return self.entries.try_recv().ok();
         }
         // SAFETY: The sender wrote it before it was counted, and leaves it alone until the store.
-        let entry = hatch.entry.with(|cell| unsafe { cell.read().assume_init() });
+        let entry = mailbox.entry.with(|cell| unsafe { cell.read().assume_init() });
         // Release: pairs with the Acquire in `send_at_once`.
-        hatch.position.store(EMPTY, ordering("hatch taken", Ordering::Release));
+        mailbox.position.store(EMPTY, ordering("mailbox taken", Ordering::Release));
         Some(entry)
     }
 }

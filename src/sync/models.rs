@@ -64,10 +64,10 @@ fn loom_completions_arrive_whole_and_entries_are_reused_safely() {
     });
 }
 
-/// The third entry finds the first one's hatch free again, or goes through the channel.
+/// The third entry finds the first one's mailbox free again, or goes through the channel.
 #[test]
-fn loom_entries_keep_their_order_through_hatches_and_channel() {
-    holds_and_needs(&["hatch free", "hatch taken", "counted publish", "counted look"], || {
+fn loom_entries_keep_their_order_through_mailboxes_and_channel() {
+    holds_and_needs(&["mailbox free", "mailbox taken", "counted publish", "counted look"], || {
         let (mut sender, mut receiver) = counted::channel::<u64>(1);
         let taker = thread::spawn(move || {
             let mut taken = Vec::new();
