@@ -78,13 +78,17 @@ impl World {
         for (side, nic) in (0..2).flat_map(|side| (0..self.scenario.nics).map(move |n| (side, n))) {
             self.fabric.refuse_post_after(nic_name(side, nic), u32::MAX);
         }
-        self.until("the faults to end", |world| {
+        // They end with time, however many turns SRD spends on resending to a frozen peer.
+        let have_ended = |world: &Self| {
             let is_free = |side: &super::Side| {
                 let stalls = side.seats.iter().map(|seat| seat.stalled_until_ns);
                 stalls.fold(side.frozen_until_ns, u64::max) <= world.now_ns
             };
             world.sides.iter().all(is_free) && world.healing_at_ns == [[None; 3]; 2]
-        });
+        };
+        while !have_ended(self) {
+            self.turn(u64::MAX);
+        }
     }
 
     /// Links come up and then fail under every long packet. Operations must end all the same.

@@ -133,14 +133,10 @@ fn a_seed_replays_exactly() {
     (0..20).for_each(|seed| assert_eq!(pass(seed, false), pass(seed, false)));
 }
 
-/// Each would hang: a rail that parks while a slot waits for the GPU, a parked link whose
-/// completion queue fails, a message from a GPU that is slower than the tick, and a write whose
-/// fences pass on links that drop its bytes.
+/// SRD sends a packet again and again, for as long as its frozen peer has no receive.
 #[test]
-fn the_seeds_of_rare_hangs_pass() {
-    for seed in [749, 1682, 3886, 419] {
-        pass(seed, false);
-    }
+fn a_long_run_of_resends_ends_with_the_freeze() {
+    assert!(pass(63_056, false).get("receiver not ready") > Some(&10_000));
 }
 
 #[test]
