@@ -141,6 +141,25 @@ mod on_verbs {
 
             #[test]
             #[ignore = "needs an RDMA device"]
+            fn a_link_outlives_a_time_with_no_queue_pair_for_reads() {
+                let first = |side: &mut Side| {
+                    let bystander = Bystander::join(side);
+                    let limit = Harm::links(&[0], "max-qp 1");
+                    drop(bystander);
+                    side.until("the old one has gone", |_| counted(0, "qp") == 1);
+                    std::thread::sleep(A_WHILE);
+                    drop(limit);
+                    exchange(side);
+                };
+                let second = |side: &mut Side| {
+                    exchange(side);
+                    assert_eq!(side.engine.metrics().nics[0].link_failures, 0);
+                };
+                pair(&setup().patient(), first, second);
+            }
+
+            #[test]
+            #[ignore = "needs an RDMA device"]
             fn a_crowd_takes_two_queue_pairs_of_a_device_that_has_no_more() {
                 let size = count(&setup(), [0, 12, 1000]);
                 let limits = [("max-qp 2", 0), ("max-qp 2048", 1)];

@@ -234,6 +234,7 @@ impl Hub {
         // The new one comes first, so that no other process takes the place, and reads pause less.
         let spare = make().and_then(Result::ok);
         let old = self.lock().take_read_qp();
+        let is_first_try = old.is_some();
         if let Some(Err(cause)) = old.map(|old| old.queues.destroy()) {
             tracing::warn!(nic = self.efa.port.name(), %cause, "cannot destroy a queue pair");
             self.is_stuck.store(true, Ordering::Relaxed);
@@ -242,11 +243,11 @@ impl Hub {
         self.lock().note_destroyed();
         match spare.map(Ok).or_else(make) {
             Some(Ok((qp, read_qp))) => self.lock().set_read_qp(qp, read_qp),
-            Some(Err(error)) => {
-                tracing::warn!(%error, "the links of this NIC are made anew");
-                self.lock().fail_all();
+            // It stays condemned, so every turn tries again. A new link would need one just as much.
+            Some(Err(error)) if is_first_try => {
+                tracing::warn!(%error, "transfers on this NIC wait for a new queue pair");
             }
-            None => {}
+            _ => {}
         }
     }
 }
