@@ -235,6 +235,8 @@ impl Hub {
         let spare = make().and_then(Result::ok);
         let old = self.lock().take_read_qp();
         let is_first_try = old.is_some();
+        // Its descriptor may serve the next one.
+        old.iter().filter_map(|old| old.queues.wake_fd()).for_each(|fd| self.epoll.remove(fd));
         if let Some(Err(cause)) = old.map(|old| old.queues.destroy()) {
             tracing::warn!(nic = self.efa.port.name(), %cause, "cannot destroy a queue pair");
             self.is_stuck.store(true, Ordering::Relaxed);

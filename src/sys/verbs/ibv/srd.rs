@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::net::Ipv6Addr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{io, mem, ptr};
 
 use rustix::io::ioctl_fionbio;
@@ -28,13 +29,41 @@ pub(super) struct RealSrd {
     efa: &'static Efa,
     attributes: DeviceAttributes,
     domain: Arc<Domain>,
+    spare: Arc<SpareChannel>,
+}
+
+/// The channel of the last pair that was destroyed, so that its successor needs no new descriptor.
+struct SpareChannel(AtomicPtr<ffi::ibv_comp_channel>, Arc<Domain>);
+
+impl SpareChannel {
+    /// Either may be null.
+    fn swap(&self, channel: *mut ffi::ibv_comp_channel) -> *mut ffi::ibv_comp_channel {
+        // AcqRel: it hands the channel from one thread to another.
+        self.0.swap(channel, Ordering::AcqRel)
+    }
+
+    fn destroy(&self, channel: *mut ffi::ibv_comp_channel) {
+        if !channel.is_null() {
+            // SAFETY: Both callers own the channel, and its queue is gone.
+            self.1
+                .context
+                .destroy("a channel", || unsafe { ffi::ibv_destroy_comp_channel(channel) });
+        }
+    }
+}
+
+impl Drop for SpareChannel {
+    fn drop(&mut self) {
+        self.destroy(self.swap(ptr::null_mut()));
+    }
 }
 
 impl RealSrd {
     pub fn new(domain: Arc<Domain>) -> io::Result<Self> {
         // SAFETY: The context is open.
         let (efa, attributes) = unsafe { Efa::of(domain.context.raw()) }?;
-        Ok(Self { efa, attributes, domain })
+        let spare = Arc::new(SpareChannel(AtomicPtr::default(), domain.clone()));
+        Ok(Self { efa, attributes, domain, spare })
     }
 }
 
@@ -97,8 +126,11 @@ unsafe impl Send for RealSrdQueues {}
 impl RealSrdQueues {
     fn create_completions(&mut self, shape: &SrdShape) -> io::Result<()> {
         let context = self.device.domain.context.raw();
-        // SAFETY: The context is open.
-        self.channel = created(unsafe { ffi::ibv_create_comp_channel(context) })?.as_ptr();
+        self.channel = self.device.spare.swap(ptr::null_mut());
+        if self.channel.is_null() {
+            // SAFETY: The context is open.
+            self.channel = created(unsafe { ffi::ibv_create_comp_channel(context) })?.as_ptr();
+        }
         self.wake_fd().map(|fd| ioctl_fionbio(fd, true)).transpose()?;
         let depth = (shape.send_depth + shape.receive_depth) as c_int;
         // SAFETY: The context and the channel are open, and the cookie is never dereferenced.
@@ -119,7 +151,7 @@ impl RealSrdQueues {
     }
 
     fn create_pair(&mut self, shape: &SrdShape) -> io::Result<()> {
-        let RealSrd { efa, attributes, domain } = &self.device;
+        let RealSrd { efa, attributes, domain, .. } = &self.device;
         // SAFETY: Both are pointers and integers.
         let (mut wanted, mut srd): (QpAttributes, SrdAttributes) = unsafe { mem::zeroed() };
         (wanted.cookie, wanted.kind, wanted.pd) = (shape.cookie, efadv::DRIVER_QP, domain.raw());
@@ -258,7 +290,14 @@ impl SrdQueues for RealSrdQueues {
         // libefa takes a pair apart before it asks the device, so there is no second try.
         let pair = mem::replace(&mut self.pair, ptr::null_mut());
         // SAFETY: The pair is ours.
-        check(unsafe { ffi::ibv_destroy_qp(pair) })
+        check(unsafe { ffi::ibv_destroy_qp(pair) })?;
+        self.clear();
+        // SAFETY: The queue is ours, its pair is gone, and its events are acknowledged.
+        if unsafe { ffi::ibv_destroy_cq(self.completions) } == 0 {
+            (self.completions, self.channel) =
+                (ptr::null_mut(), self.device.spare.swap(self.channel));
+        }
+        Ok(())
     }
 }
 
@@ -274,9 +313,6 @@ impl Drop for RealSrdQueues {
             let destroy = || unsafe { ffi::ibv_destroy_cq(self.completions) };
             context.destroy("a completion queue", destroy);
         }
-        if !self.channel.is_null() {
-            // SAFETY: The channel is ours, and its queue is gone.
-            context.destroy("a channel", || unsafe { ffi::ibv_destroy_comp_channel(self.channel) });
-        }
+        self.device.spare.destroy(self.channel);
     }
 }
