@@ -140,7 +140,7 @@ count-efa:
 test-dlopen:
 	@.ci/setup build
 	$(CARGO) test --locked $(DLOPEN) --test cli libibverbs
-	tests/emulated-nic/run $(CARGO) test --locked $(DLOPEN) --test cli -- --ignored on_verbs
+	tests/emulated-nic/run $(CARGO) test --locked $(DLOPEN) --test cli -- --ignored on_verbs --skip in_guest --skip on_efa
 
 test-valgrind:
 	@.ci/setup build valgrind
